@@ -1,0 +1,52 @@
+"""pycaffe's Blob."""
+
+import operator
+from typing import SupportsIndex
+
+import torchcaffe
+from torchcaffe.formats.blobs import Array
+
+
+class Blob:
+    """`data` and `diff` are writable NumPy views of the net's own memory."""
+
+    __slots__ = ("_blob",)
+
+    def __init__(self, blob: torchcaffe.Blob) -> None:
+        self._blob = blob
+
+    @property
+    def data(self) -> Array:
+        return self._blob.data.numpy()
+
+    @property
+    def diff(self) -> Array:
+        return self._blob.diff.numpy()
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self._blob.shape)
+
+    @property
+    def count(self) -> int:
+        return self._blob.count()
+
+    @property
+    def num(self) -> int:
+        return self._blob.num
+
+    @property
+    def channels(self) -> int:
+        return self._blob.channels
+
+    @property
+    def height(self) -> int:
+        return self._blob.height
+
+    @property
+    def width(self) -> int:
+        return self._blob.width
+
+    def reshape(self, *sizes: SupportsIndex) -> None:
+        """Takes separate integers: `blob.reshape(1, 3, 224, 224)`."""
+        self._blob.reshape([operator.index(size) for size in sizes])

@@ -1,0 +1,56 @@
+"""The `torchcaffe` command. A command's module is imported only when it is called."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from ..errors import CaffeError, CaffeWarning
+
+# Each module has `add_arguments(parser)` and `run(args) -> int`.
+_COMMANDS = {
+    "inspect": (".inspect", "list a net's layers, shapes, parameters and FLOPs, and its problems"),
+    "predict": (".predict", "run a model on images or .npy arrays"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser = argparse.ArgumentParser(prog="torchcaffe", description="Caffe, on PyTorch.")
+    parser.add_argument("--version", action="version", version=f"torchcaffe {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(argv[:1]).command
+
+    module_name, summary = _COMMANDS[name]
+    command = import_module(module_name, __name__)
+    parser = argparse.ArgumentParser(prog=f"torchcaffe {name}", description=summary)
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(argv[1:])
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", CaffeWarning)
+        warnings.showwarning = _show_warning
+        try:
+            return int(command.run(args))
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (CaffeError, OSError) as error:
+            print(f"torchcaffe {name}: error: {_explain(error)}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,46 @@
+"""Options that several commands take."""
+
+import argparse
+from typing import Any
+
+from ..shapes import Shape
+
+
+def add_net_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("choosing the net")
+    group.add_argument("--phase", type=str.lower, choices=["train", "test"], default="test")
+    group.add_argument("--stage", action="append", default=[], help="repeat, or list with commas")
+    group.add_argument("--level", type=int, default=0)
+    group.add_argument(
+        "--input-shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=N,C,H,W",
+        help="the shape of an input or of a data layer's top; repeat for several",
+    )
+
+
+def net_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those options, as the keyword arguments of `load`."""
+    return {
+        "phase": args.phase,
+        "stages": [name for names in args.stage for name in names.split(",") if name],
+        "level": args.level,
+        "input_shapes": dict(args.input_shape),
+    }
+
+
+def printable(text: str) -> str:
+    """Text from a user's file, with nothing in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _named_shape(text: str) -> tuple[str, Shape]:
+    name, _, sizes = text.rpartition("=" if "=" in text else ":")
+    parts = sizes.replace("x", ",").split(",")
+    if not name or not all(part.strip().isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=N,C,H,W, such as data=1,3,224,224: {text!r}"
+        )
+    return name, tuple(map(int, parts))

@@ -1,0 +1,172 @@
+"""`torchcaffe predict`."""
+
+import argparse
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..errors import CaffeError, ShapeError, UsageError, quoted
+from ..formats.blobs import Array
+from ..formats.files import refuse_overwriting, replacing
+from ..module import CaffeModule, load
+from ..shapes import count, show
+from .options import add_net_options, net_options, printable
+from .predict_inputs import add_input_options, read_input, read_mean, subtract_mean
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prototxt")
+    parser.add_argument("weights")
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="input",
+        help="images or .npy arrays, run in turn; for several inputs, NAME=FILE for each",
+    )
+    parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    parser.add_argument("--strict", action="store_true", help="fail if a layer gets no weights")
+    add_input_options(parser)
+    group = parser.add_argument_group("results")
+    group.add_argument(
+        "--blob",
+        action="append",
+        metavar="NAME",
+        help="a blob to report instead of the net's outputs; repeat for several",
+    )
+    group.add_argument("--labels", metavar="FILE", help="class names, one a line")
+    group.add_argument("--top", type=int, default=5, help="how many classes to print (default: 5)")
+    group.add_argument(
+        "-o",
+        "--save",
+        metavar="FILE",
+        help="write the blobs to a .npz file by name, or one blob to a .npy file",
+    )
+    add_net_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.top < 1:
+        raise UsageError("--top must be at least 1")
+    options = {"outputs": args.blob, "strict": args.strict, "device": args.device}
+    model = load(args.prototxt, args.weights, **options, **net_options(args))
+    runs, mean, labels = _runs(model, args.inputs), read_mean(args.mean), _read_labels(args.labels)
+    if args.save:
+        _check_destination(args, model, runs)
+
+    saved: dict[str, list[Array]] = defaultdict(list)
+    for files in runs:
+        title = ", ".join(files.values())
+        results = _run_model(model, files, mean, args)
+        if labels and not any(_scores(blob).shape[1] == len(labels) for blob in results.values()):
+            shapes = ", ".join(f"{name!r} {show(blob.shape)}" for name, blob in results.items())
+            raise UsageError(f"{args.labels} has {len(labels)} labels, but the blobs are {shapes}")
+        print(title)
+        for name, blob in results.items():
+            _print_blob(printable(name), blob, labels, args.top)
+            if args.save:
+                saved[name].append(blob)
+    if args.save:
+        _save(args.save, {name: _joined(name, parts) for name, parts in saved.items()})
+    return 0
+
+
+def _runs(model: CaffeModule, given: list[str]) -> list[dict[str, str]]:
+    """The file of each input, for each run."""
+    names = model.input_names
+    named = {name: path for name, _, path in (text.partition("=") for text in given) if path}
+    if sorted(named) == sorted(names) and len(given) == len(names):
+        return [{name: named[name] for name in names}]
+    if len(names) != 1:
+        raise UsageError(
+            f"the net's inputs are {quoted(names)}; give NAME=FILE once for each, or choose with "
+            "--blob a result that needs only one"
+        )
+    return [{names[0]: path} for path in given]
+
+
+def _run_model(
+    model: CaffeModule, files: dict[str, str], mean: Array, args: argparse.Namespace
+) -> dict[str, Array]:
+    inputs = {
+        name: read_input(path, model.input_shapes[name], args) for name, path in files.items()
+    }
+    # Labels and the like are left as they are.
+    pictures = [
+        name for name, batch in inputs.items() if batch.ndim == 4 and batch.shape[2:] != (1, 1)
+    ]
+    try:
+        for name in pictures or list(inputs)[:1]:
+            inputs[name] = subtract_mean(inputs[name], mean) * np.float32(args.scale)
+        with torch.no_grad():
+            results = model(*[torch.tensor(batch, device=args.device) for batch in inputs.values()])
+    except CaffeError as error:
+        raise type(error)(f"{', '.join(files.values())}: {error}") from None
+    if not isinstance(results, dict):
+        results = {model.output_names[0]: results}
+    return {name: tensor.numpy(force=True) for name, tensor in results.items()}
+
+
+def _read_labels(path: str | None) -> list[str]:
+    if path is None:
+        return []
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    return [printable(line.replace("\t", " ").strip()) for line in text.rstrip().split("\n")]
+
+
+def _scores(blob: Array) -> Array:
+    """One row of class scores for each item; no columns if the blob is not such."""
+    is_scores = blob.ndim >= 2 and count(blob.shape[2:]) == 1
+    return blob.reshape(blob.shape[:2]) if is_scores else np.empty((0, 0))
+
+
+def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
+    scores = _scores(blob)
+    if not scores.size:
+        if blob.size <= 1:
+            print(f"  {name}:", *(f"{value:.6g}" for value in blob.flat))
+        else:
+            summary = f"min {blob.min():.6g}, mean {blob.mean():.6g}, max {blob.max():.6g}"
+            print(f"  {name}: shape {show(blob.shape)}, {summary}")
+    for item, row in enumerate(scores):
+        print(f"  {name}[{item}]:" if len(scores) > 1 else f"  {name}:")
+        for index in np.argsort(-row, kind="stable")[:top]:
+            label = f"  {labels[index]}" if len(labels) == len(row) else ""
+            print(f"    {row[index]:10.6f}  {index:{len(str(len(row) - 1))}d}{label}")
+
+
+def _check_destination(
+    args: argparse.Namespace, model: CaffeModule, runs: list[dict[str, str]]
+) -> None:
+    suffix = Path(args.save).suffix
+    if suffix not in (".npy", ".npz"):
+        raise UsageError(f"{args.save}: --save takes a name that ends in .npz or .npy")
+    if suffix == ".npy" and len(model.output_names) != 1:
+        raise UsageError(
+            f"{args.save}: a .npy file holds one blob, but there are {quoted(model.output_names)}; "
+            "choose one with --blob, or save a .npz file"
+        )
+    sources = [path for files in runs for path in files.values()]
+    refuse_overwriting(args.save, [args.prototxt, args.weights, args.mean, *sources])
+
+
+def _joined(name: str, parts: list[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ShapeError(f"{name!r} differs in shape between the inputs; save them one at a time")
+    return np.concatenate([np.atleast_1d(part) for part in parts])
+
+
+def _save(path: str, blobs: dict[str, Array]) -> None:
+    with replacing(path) as temporary:
+        if temporary.suffix == ".npy":
+            np.save(temporary, next(iter(blobs.values())))
+            return
+        # np.savez would take a blob called "file" for its own argument.
+        with zipfile.ZipFile(temporary, "w") as archive:
+            for name, blob in blobs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, blob)

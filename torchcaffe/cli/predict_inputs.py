@@ -1,0 +1,127 @@
+"""Turns the files given to `predict` into input blobs."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import FormatError, ShapeError, UsageError
+from ..formats import read_blob
+from ..formats.blobs import Array
+from ..shapes import Shape, show
+
+
+def add_input_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "preparing the input", "An input becomes (value - mean) * scale. Pixels start as 0 to 255."
+    )
+    group.add_argument(
+        "--mean",
+        help="one number, one for each channel (104,117,123), or a .binaryproto or .npy file",
+    )
+    group.add_argument("--scale", type=_fraction, default=1.0, help="a number, or such as 1/255")
+    group.add_argument(
+        "--channel-order",
+        type=str.lower,
+        choices=["bgr", "rgb"],
+        default="bgr",
+        help="in which the model takes an image's colours (default: bgr, as Caffe reads them)",
+    )
+    group.add_argument(
+        "--transpose",
+        action="store_true",
+        help="swap an image's height and width, for models trained from MATLAB",
+    )
+    group.add_argument(
+        "--keep-size",
+        action="store_true",
+        help="run images at their own size, rather than resized to the input's",
+    )
+
+
+def read_input(path: str, declared: Shape, args: argparse.Namespace) -> Array:
+    """A batch from an image or a .npy file. Arrays are taken to be in the blob's layout."""
+    if _is_npy(path):
+        batch = _read_npy(path)
+        return batch[None] if batch.ndim == len(declared) - 1 else batch
+    return _read_image(path, declared, args)[None]
+
+
+def read_mean(text: str | None) -> Array:
+    if text is None:
+        return np.zeros(1, np.float32)
+    try:
+        return np.array(text.split(","), np.float32)
+    except ValueError:
+        mean = _read_npy(text) if _is_npy(text) else read_blob(text).astype(np.float32)
+    mean = mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
+    return mean.ravel() if mean.shape[1:] == (1, 1) else mean
+
+
+def subtract_mean(batch: Array, mean: Array) -> Array:
+    fitted = mean
+    if mean.size == 1 or mean.shape == batch.shape[1:2]:
+        return batch - mean.reshape(-1, *[1] * (batch.ndim - 2))
+    if batch.ndim == 4 and mean.ndim in (2, 3):
+        # A larger mean image is cropped at its centre, as Caffe crops in TEST.
+        fitted = mean.reshape(-1, *mean.shape[-2:])
+        top, left = (max(0, (fitted.shape[i] - batch.shape[i + 1]) // 2) for i in (1, 2))
+        fitted = fitted[:, top : top + batch.shape[2], left : left + batch.shape[3]]
+    if fitted.shape != batch.shape[1:]:
+        raise ShapeError(
+            f"a mean of shape {show(mean.shape)} does not fit an input of shape "
+            f"{show(batch.shape)}; give --mean one value for each channel"
+        )
+    return batch - fitted
+
+
+def _is_npy(path: str) -> bool:
+    with Path(path).open("rb") as file:
+        return file.read(6) == b"\x93NUMPY"
+
+
+def _read_npy(path: str) -> Array:
+    try:
+        array: Array = np.load(path, allow_pickle=False).astype(np.float32)
+    except (ValueError, TypeError, EOFError) as error:
+        raise FormatError(f"{path}: this is not a whole .npy array of numbers ({error})") from None
+    return array
+
+
+def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
+    if len(declared) != 4 or declared[1] not in (1, 3):
+        raise UsageError(
+            f"{path}: an input of shape {show(declared)} is no image; give a .npy file"
+        )
+    cv2 = _opencv()
+    encoded = np.fromfile(path, np.uint8)
+    mode = cv2.IMREAD_COLOR if declared[1] == 3 else cv2.IMREAD_GRAYSCALE
+    image = cv2.imdecode(encoded, mode) if encoded.size else None
+    if image is None:
+        raise FormatError(f"{path}: this is neither an image nor a .npy file")
+    if args.transpose:
+        image = cv2.transpose(image)
+    if not args.keep_size:
+        image = cv2.resize(image, (declared[3], declared[2]))
+    planes: Array = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32)
+    return planes[::-1] if args.channel_order == "rgb" else planes
+
+
+def _opencv() -> Any:
+    try:
+        import cv2
+    except ImportError:
+        raise UsageError(
+            "reading images needs OpenCV: install torchcaffe's [images] extra, or run "
+            "`pip install opencv-python-headless`"
+        ) from None
+    return cv2
+
+
+def _fraction(text: str) -> float:
+    numerator, _, denominator = text.partition("/")
+    try:
+        return float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"expected a number or a fraction: {text!r}") from None

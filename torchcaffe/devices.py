@@ -1,0 +1,35 @@
+"""Devices, and exact float32 on them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .errors import UsageError
+
+Device = torch.device | str | int
+
+
+def usable_device(device: Device, dtype: torch.dtype) -> torch.device:
+    """The device that `device` names, with its index, once it is known to hold such tensors."""
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    try:
+        return torch.empty(0, dtype=dtype, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"device {device!r} cannot be used ({error}); try 'cpu'") from None
+
+
+@contextmanager
+def exact_convolutions(device: torch.device) -> Iterator[None]:
+    """Keep cuDNN from TF32 for a while. Its backward kernel takes no argument for that."""
+    if device.type != "cuda":
+        yield
+        return
+    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = settings.fp32_precision
+    settings.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before

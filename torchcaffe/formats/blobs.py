@@ -1,0 +1,127 @@
+"""BlobProto messages, and files that hold one, such as mean images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import FormatError
+from ..shapes import Shape, count, show
+from . import schema
+from .files import FilePath, replacing
+from .schema import Message
+
+Array = NDArray[Any]
+
+_LEGACY_AXES = ("num", "channels", "height", "width")
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
+_DATA_NUMBER, _VARINT = 5, 0
+
+
+@dataclass(frozen=True)
+class StoredBlob:
+    """A blob as a file holds it. The arrays keep the file's precision and may be read-only."""
+
+    data: Array
+    diff: Array | None = None
+    legacy: bool = False  # shaped by num, channels, height and width
+
+    def fits(self, shape: Shape) -> bool:
+        """Caffe's rule: a legacy shape matches the target padded with 1s on the left."""
+        if self.legacy:
+            shape = (1,) * (4 - len(shape)) + shape
+        return self.data.shape == shape
+
+
+class MiscountError(FormatError):
+    """A blob's values do not fill its shape. In the view with buffers, they may be unpacked."""
+
+
+def decode(message: Message) -> StoredBlob:
+    """Read a BlobProto of either weights view."""
+    legacy = any(message.HasField(axis) for axis in _LEGACY_AXES)
+    shape = tuple(
+        [getattr(message, axis) for axis in _LEGACY_AXES] if legacy else message.shape.dim
+    )
+    data, diff = _values(message, "data"), _values(message, "diff")
+    if min(shape, default=0) < 0 or data.size != count(shape) or diff.size not in (0, data.size):
+        first = next(iter(UnknownFieldSet(message)), None)
+        if first is not None and (first.field_number, first.wire_type) == (_DATA_NUMBER, _VARINT):
+            raise FormatError("the blobs are in the format of C3D v1.0, which is not supported")
+        raise MiscountError(
+            f"a blob of shape {show(shape)} holds {data.size} values and {diff.size} diffs; "
+            "the file is damaged, or in a fork's own format"
+        )
+    try:
+        return StoredBlob(data.reshape(shape), diff.reshape(shape) if diff.size else None, legacy)
+    except ValueError as error:
+        raise FormatError(f"a blob has the impossible shape {show(shape)}") from error
+
+
+def encode(blob: StoredBlob, message: Message) -> None:
+    """Fill a BlobProto of the weights view with buffers."""
+    if blob.legacy:
+        for axis, size in zip(_LEGACY_AXES, blob.data.shape, strict=True):
+            setattr(message, axis, size)
+    else:
+        message.shape.SetInParent()
+        message.shape.dim.extend(blob.data.shape)
+    prefix, dtype = ("double_", "<f8") if blob.data.dtype == np.float64 else ("", "<f4")
+    for field, values in (("data", blob.data), ("diff", blob.diff)):
+        if values is not None and values.size:
+            getattr(message, prefix + field).append(values.astype(dtype, copy=False).tobytes())
+
+
+def from_bytes(serialized: bytes) -> StoredBlob:
+    try:
+        try:
+            return decode(schema.weights().BlobProto.FromString(serialized))
+        except MiscountError:
+            return decode(schema.weights(buffers=False).BlobProto.FromString(serialized))
+    except DecodeError as error:
+        raise FormatError("this is not a BlobProto, or it is cut off") from error
+
+
+def to_bytes(blob: StoredBlob) -> bytes:
+    message = schema.weights().BlobProto()
+    encode(blob, message)
+    return bytes(message.SerializeToString())
+
+
+def read_blob(path: FilePath) -> Array:
+    """Read a BlobProto file (.binaryproto), in the shape that it states."""
+    try:
+        return from_bytes(Path(path).read_bytes()).data.copy()
+    except FormatError as error:
+        raise FormatError(f"{path}: cannot be read as a BlobProto file: {error}") from None
+
+
+def write_blob(path: FilePath, values: ArrayLike) -> None:
+    """Write a BlobProto file of floats. Four axes get the legacy fields, as mean files have."""
+    data = np.asarray(values, np.float32)
+    with replacing(path) as temporary:
+        temporary.write_bytes(to_bytes(StoredBlob(data, legacy=data.ndim == 4)))
+
+
+def _values(message: Message, field: str) -> Array:
+    for name, dtype in ((f"double_{field}", "<f8"), (field, "<f4")):
+        if items := getattr(message, name)[:]:
+            if isinstance(items[0], bytes):
+                return _from_buffer(b"".join(items), dtype)
+            return np.array(items, dtype)
+    if raw := getattr(message, f"raw_{field}"):
+        raw_type = getattr(message, f"raw_{field}_type")
+        if raw_type not in _RAW_TYPES:
+            raise FormatError(f"raw_{field} has type {raw_type}, which is not floating-point")
+        return _from_buffer(raw, _RAW_TYPES[raw_type])
+    return np.empty(0, np.float32)
+
+
+def _from_buffer(buffer: bytes, dtype: str) -> Array:
+    if len(buffer) % np.dtype(dtype).itemsize:
+        raise FormatError("a blob ends in the middle of a value; the file is damaged")
+    return np.frombuffer(buffer, dtype)

@@ -1,0 +1,134 @@
+"""A pass over a prototxt's tokens, for what protobuf's parser does not tell.
+
+That parser stops at the first unknown field and keeps no positions. This pass runs only when
+there is something to report.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf import text_format
+
+from ..errors import did_you_mean
+
+_CLOSERS = {"{": "}", "<": ">", "[": "]"}
+
+
+@dataclass(frozen=True)
+class UnknownField:
+    """A field, or an enum's value, that the schema lacks."""
+
+    line: int
+    layer: int | None  # position among the file's layers
+    path: tuple[str, ...]  # from the layer, or from the net if there is none
+    text: str
+
+
+@dataclass
+class Scan:
+    unknown: list[UnknownField] = field(default_factory=list)
+    layer_lines: list[int] = field(default_factory=list)
+    known_text: str = ""  # the text without what is unknown, on the same lines
+
+
+def scan(text: str, descriptor: Any) -> Scan:
+    return _Scanner(text).run(descriptor)
+
+
+class _Scanner:
+    def __init__(self, text: str) -> None:
+        self._lines = text.split("\n")
+        self._line = 0
+        self._kept: list[list[str]] = [[] for _ in self._lines]
+        self._tokens = text_format.Tokenizer(self._count_lines())
+        self._layer: int | None = None
+        self._scan = Scan()
+
+    def run(self, descriptor: Any) -> Scan:
+        while not self._tokens.AtEnd():
+            self._field(descriptor, ())
+        self._scan.known_text = "\n".join(" ".join(tokens) for tokens in self._kept)
+        return self._scan
+
+    def _count_lines(self) -> Iterator[str]:
+        # The tokenizer reads no further than the line of its current token.
+        for line in self._lines:
+            self._line += 1
+            yield line
+
+    def _take(self) -> tuple[int, str]:
+        token = self._line, self._tokens.token
+        self._tokens.NextToken()
+        return token
+
+    def _take_if(self, *wanted: str) -> list[tuple[int, str]]:
+        return [self._take()] if self._tokens.token in wanted else []
+
+    def _keep(self, *tokens: tuple[int, str]) -> None:
+        for line, token in tokens:
+            self._kept[line - 1].append(token)
+
+    def _field(self, descriptor: Any, path: tuple[str, ...]) -> None:
+        line, name = self._take()
+        if not name.isidentifier():  # bad syntax, which the parser will report
+            self._keep((line, name))
+            return
+        head = [(line, name), *self._take_if(":")]
+        known = descriptor.fields_by_name.get(name)
+        path = (*path, name)
+        if known is not None and known.message_type and self._tokens.token in _CLOSERS:
+            self._keep(*head)
+            self._messages(known.message_type, path)
+            self._keep(*self._take_if(",", ";"))
+            return
+        if len(head) == 1 and self._tokens.token not in _CLOSERS:
+            self._keep(*head)  # a stray word: bad syntax again
+            return
+        value = self._value()
+        end = self._take_if(",", ";")
+        word = value[0][1]
+        if known is None:
+            hint = did_you_mean(name, descriptor.fields_by_name)
+            self._report(line, path, f"field {'.'.join(path)!r} is not supported{hint}")
+        elif known.enum_type and word.isidentifier() and word not in known.enum_type.values_by_name:
+            hint = did_you_mean(word, known.enum_type.values_by_name)
+            self._report(line, path, f"'{'.'.join(path)}: {word}' is not supported{hint}")
+        else:
+            self._keep(*head, *value, *end)
+
+    def _report(self, line: int, path: tuple[str, ...], text: str) -> None:
+        self._scan.unknown.append(UnknownField(line, self._layer, path, text))
+
+    def _messages(self, descriptor: Any, path: tuple[str, ...]) -> None:
+        """One message, or a list of them in square brackets."""
+        listed = self._take_if("[")
+        self._keep(*listed)
+        while self._tokens.token in ("{", "<"):
+            self._message(descriptor, path)
+            if not listed:
+                return
+            self._keep(*self._take_if(",", "]"))
+
+    def _message(self, descriptor: Any, path: tuple[str, ...]) -> None:
+        is_layer = self._layer is None and path in (("layer",), ("layers",))
+        if is_layer:
+            self._layer, path = len(self._scan.layer_lines), ()
+            self._scan.layer_lines.append(self._line)
+        self._keep(self._take())
+        while not self._tokens.AtEnd() and self._tokens.token not in ("}", ">"):
+            self._field(descriptor, path)
+        self._keep(self._take())
+        if is_layer:
+            self._layer = None
+
+    def _value(self) -> list[tuple[int, str]]:
+        """A scalar, adjacent strings, or brackets with all that they hold."""
+        tokens = [self._take()]
+        depth = int(tokens[0][1] in _CLOSERS)
+        while not self._tokens.AtEnd() and (depth or self._tokens.token[0] in "'\""):
+            tokens.append(self._take())
+            depth += (tokens[-1][1] in _CLOSERS) - (tokens[-1][1] in _CLOSERS.values())
+        if depth:
+            raise text_format.ParseError("a bracket is never closed", tokens[0][0], 1)
+        return tokens

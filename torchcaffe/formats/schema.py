@@ -1,0 +1,157 @@
+"""Three views of the schema in proto/, each in a private descriptor pool.
+
+Forks give one field number several meanings, so one numbered schema cannot serve for everything.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+# Message classes are made at run time, so their fields have no static types.
+Message = Any
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_ARRAY_FIELDS = {"data", "diff", "double_data", "double_diff"}
+_WEIGHT_FIELDS = {
+    "NetParameter": {"name", "layer", "layers"},
+    "LayerParameter": {"name", "type", "blobs"},
+    "V1LayerParameter": {"name", "blobs", "layer"},
+    "V0LayerParameter": {"name", "blobs"},
+}
+_CUSTOM_TYPES = {
+    bool: _Field.TYPE_BOOL,
+    int: _Field.TYPE_INT64,
+    float: _Field.TYPE_FLOAT,
+    str: _Field.TYPE_STRING,
+}
+_FIRST_CUSTOM_NUMBER = 100_000_000
+
+_custom_blocks: dict[str, Mapping[str, object]] = {}
+
+
+class View:
+    """Gives message classes by name: `view.NetParameter()`."""
+
+    def __init__(self, file: descriptor_pb2.FileDescriptorProto) -> None:
+        self._pool = descriptor_pool.DescriptorPool()
+        self._pool.AddSerializedFile(file.SerializeToString())
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            descriptor = self._pool.FindMessageTypeByName(f"caffe.{name}")
+        except KeyError:
+            raise AttributeError(name) from None
+        return message_factory.GetMessageClass(descriptor)
+
+
+@cache
+def bvlc() -> View:
+    """BVLC master exactly: what we write."""
+    return View(_package("caffe"))
+
+
+@cache
+def text() -> View:
+    """Every field that a prototxt may name. Its numbers mean nothing outside this process."""
+    file = _package("caffe")
+    layer = _messages(file)["LayerParameter"]
+    for number, (name, fields) in enumerate(_custom_blocks.items(), _FIRST_CUSTOM_NUMBER):
+        block = file.message_type.add(name=f"Custom{number}")
+        block.field.extend(_custom_fields(fields))
+        layer.field.add(
+            name=name,
+            number=number,
+            label=_Field.LABEL_OPTIONAL,
+            type=_Field.TYPE_MESSAGE,
+            type_name=f".caffe.{block.name}",
+        )
+    return View(file)
+
+
+@cache
+def weights(*, buffers: bool = True) -> View:
+    """Names and blobs only; whatever else a fork wrote is skipped unparsed.
+
+    A packed array has the wire form of a bytes field. With `buffers` it is declared as one, and
+    moves whole; without, its numbers are parsed singly, which also reads unpacked arrays.
+    """
+    file = _package("caffe")
+    kept = [m for m in file.message_type if m.name in {*_WEIGHT_FIELDS, "BlobProto", "BlobShape"}]
+    file = descriptor_pb2.FileDescriptorProto(name=file.name, package="caffe", message_type=kept)
+    messages = _messages(file)
+    for name, wanted in _WEIGHT_FIELDS.items():
+        fields = [field for field in messages[name].field if field.name in wanted]
+        messages[name].CopyFrom(descriptor_pb2.DescriptorProto(name=name, field=fields))
+    messages["BlobProto"].field.extend(_messages(_package("forks"))["BlobProto"].field)
+    for message in messages.values():
+        for field in message.field:
+            # Names are not always UTF-8.
+            if field.type == _Field.TYPE_STRING or (buffers and field.name in _ARRAY_FIELDS):
+                field.type = _Field.TYPE_BYTES
+                field.ClearField("options")
+    return View(file)
+
+
+def add_block(name: str, fields: Mapping[str, object]) -> None:
+    """Let layers in a prototxt hold a block `name`. `fields` maps its fields to their defaults."""
+    if name not in _custom_blocks and name in bvlc().LayerParameter.DESCRIPTOR.fields_by_name:
+        raise ValueError(f"{name!r} is already a field of Caffe's layers")
+    if not all(word.isidentifier() and word.isascii() for word in (name, *fields)):
+        raise ValueError(f"block {name!r} and its fields need names of letters, digits and '_'")
+    _custom_fields(fields)
+    _custom_blocks[name] = dict(fields)
+    text.cache_clear()
+
+
+def to_bvlc(message: Message) -> Message:
+    """A copy of a message from any view, without the fields that BVLC Caffe lacks."""
+    copy = getattr(bvlc(), message.DESCRIPTOR.name).FromString(message.SerializePartialToString())
+    copy.DiscardUnknownFields()
+    return copy
+
+
+def enum_name(message: Message, field: str) -> str:
+    values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    return str(values[getattr(message, field)].name)
+
+
+def optional(message: Message, field: str) -> Any:
+    """A field's value, or None where the file does not give it."""
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def _package(name: str) -> descriptor_pb2.FileDescriptorProto:
+    compiled = files(__package__).joinpath("schema.binpb").read_bytes()
+    merged = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto", package=name)
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+        if file.package == name:
+            merged.message_type.extend(file.message_type)
+            merged.enum_type.extend(file.enum_type)
+    return merged
+
+
+def _messages(
+    file: descriptor_pb2.FileDescriptorProto,
+) -> dict[str, descriptor_pb2.DescriptorProto]:
+    return {message.name: message for message in file.message_type}
+
+
+def _custom_fields(defaults: Mapping[str, object]) -> list[_Field]:
+    fields = []
+    for number, (name, default) in enumerate(defaults.items(), 1):
+        field = _Field(name=name, number=number, label=_Field.LABEL_OPTIONAL)
+        if isinstance(default, list) and len(default) == 1 and default[0] in _CUSTOM_TYPES:
+            field.label, field.type = _Field.LABEL_REPEATED, _CUSTOM_TYPES[default[0]]
+        elif type(default) in _CUSTOM_TYPES:
+            field.type = _CUSTOM_TYPES[type(default)]
+            field.default_value = default if isinstance(default, str) else str(default).lower()
+        else:
+            raise ValueError(
+                f"field {name!r} needs a bool, int, float or str as its default, "
+                "or a list of one of these types, such as [float], to repeat"
+            )
+        fields.append(field)
+    return fields

@@ -1,0 +1,95 @@
+"""Rewrites old nets in today's syntax, in the order of Caffe's util/upgrade_proto.cpp."""
+
+from ..errors import DefinitionError
+from .schema import Message, enum_name
+from .upgrade_v0 import copy_field, upgrade_v0
+
+# Other V1 types are their enum's words, capitalised and joined.
+_V1_SPELLINGS = {
+    "ABSVAL": "AbsVal",
+    "ARGMAX": "ArgMax",
+    "BNLL": "BNLL",
+    "HDF5_DATA": "HDF5Data",
+    "HDF5_OUTPUT": "HDF5Output",
+    "IM2COL": "Im2col",
+    "LRN": "LRN",
+    "MVN": "MVN",
+    "NONE": "",
+    "RELU": "ReLU",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "TANH": "TanH",
+}
+_V1_PARAM_FIELDS = {
+    "param": "name",
+    "blob_share_mode": "share_mode",
+    "blobs_lr": "lr_mult",
+    "weight_decay": "decay_mult",
+}
+_V1_DATA_BLOCKS = {
+    "Data": "data_param",
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+}
+
+
+def upgrade_net(net: Message) -> list[int | None]:
+    """Upgrade a NetParameter in place. Return the position that each layer had before."""
+    if net.layer and net.layers:
+        raise DefinitionError("the net mixes 'layer' and the older 'layers'; use one throughout")
+    positions = range(len(net.layer) + len(net.layers))
+    is_v0 = any(layer.HasField("layer") for layer in net.layers)
+    origins: list[int | None] = [*(upgrade_v0(net) if is_v0 else positions)]
+    for old in net.layers:
+        _upgrade_v1(old, net.layer.add())
+    net.ClearField("layers")
+    if _upgrade_inputs(net):
+        origins.insert(0, None)
+    for layer in net.layer:
+        if layer.type == "BatchNorm" and len(layer.param) == 3:
+            for param in layer.param:
+                param.lr_mult = param.decay_mult = 0
+    return origins
+
+
+def _upgrade_v1(old: Message, new: Message) -> None:
+    for field, value in old.ListFields():
+        if field.name in _V1_PARAM_FIELDS:
+            for index, item in enumerate(value):
+                param = new.param[index] if index < len(new.param) else new.param.add()
+                setattr(param, _V1_PARAM_FIELDS[field.name], item)
+        elif field.name != "type":
+            copy_field(new, field.name, value)
+    kind = enum_name(old, "type")
+    new.type = _V1_SPELLINGS.get(kind, kind.title().replace("_", ""))
+    if new.type in _V1_DATA_BLOCKS:
+        block = getattr(new, _V1_DATA_BLOCKS[new.type])
+        for name in ("scale", "mean_file", "crop_size", "mirror"):
+            if block.HasField(name):
+                setattr(new.transform_param, name, getattr(block, name))
+                block.ClearField(name)
+
+
+def _upgrade_inputs(net: Message) -> bool:
+    """Turn top-level inputs into a first layer, and say whether there is one."""
+    names, dims = list(net.input), list(net.input_dim)
+    shapes = [list(shape.dim) for shape in net.input_shape]
+    shapes = shapes or [dims[start : start + 4] for start in range(0, len(dims) - 3, 4)]
+    if not (shapes or dims):
+        # Caffe drops inputs without shapes. We keep those that a layer needs and ask for them.
+        made = {top for layer in net.layer for top in layer.top if top not in layer.bottom}
+        needed = {bottom for layer in net.layer for bottom in layer.bottom} - made
+        names = [name for name in names if name in needed]
+    elif len(shapes) < len(names):
+        raise DefinitionError(
+            f"{len(names)} inputs need one input_shape or four input_dim values each; "
+            "for another number of axes, use input_shape"
+        )
+    for field in ("input", "input_dim", "input_shape"):
+        net.ClearField(field)
+    if not names:
+        return False
+    layer = type(net)().layer.add(name="input", type="Input", top=names)
+    for shape in shapes[: len(names)]:
+        layer.input_param.shape.add(dim=shape)
+    net.layer.insert(0, layer)
+    return True

@@ -1,0 +1,140 @@
+"""Gives a graph's parameters their values: from a weights file by layer name, or from fillers."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..blob import to_array, to_tensor
+from ..errors import WeightsError, quoted, warn
+from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
+from ..formats.files import FilePath
+from ..formats.hdf5 import group_name
+from .nodes import Graph, GraphParam, Node
+from .params import check_fit, is_borrowed
+
+WeightsLike = FilePath | StoredWeights
+
+_log = logging.getLogger("torchcaffe")
+
+
+@dataclass
+class Match:
+    """How a weights file meets a graph."""
+
+    values: dict[GraphParam, StoredBlob] = field(default_factory=dict)
+    misfits: list[str] = field(default_factory=list)
+    uncovered: list[str] = field(default_factory=list)  # the graph's layers
+    unused: list[str] = field(default_factory=list)  # the file's
+    namesakes: list[str] = field(default_factory=list)
+
+
+def match_weights(graph: Graph, weights: StoredWeights) -> Match:
+    spell: Callable[[str], str] = group_name if weights.hdf5 else str
+    offered: dict[str, list[StoredLayer]] = defaultdict(list)
+    for layer in weights.layers:
+        if layer.blobs:
+            offered[layer.name].append(layer)
+    holders = {spell(node.name) for node in graph.nodes if node.params or not node.ready}
+
+    match, misfitting = Match(), set()
+    # An owner may have been pruned, and HDF5 has shared values under the owner only.
+    pruned_owners = {param.owner for param in graph.params} - set(graph.nodes)
+    for node in (*sorted(pruned_owners, key=lambda owner: owner.origin or 0), *graph.nodes):
+        candidates = offered.get(spell(node.name), [])
+        if not node.params and spell(node.name) in holders:
+            continue
+        if node.params and (node.occurrence or len(candidates) > 1):
+            match.namesakes.append(node.name)
+        if node.occurrence >= len(candidates):
+            continue
+        stored = candidates[node.occurrence].blobs
+        try:
+            check_fit(node, stored, "the weights", sparse=weights.hdf5)
+        except WeightsError as error:
+            match.misfits.append(f"{node.label}: {error}")
+            misfitting.add(node)
+        else:
+            match.values.update({node.params[index]: blob for index, blob in stored.items()})
+    match.uncovered = [
+        node.name
+        for node in graph.nodes
+        if node not in misfitting
+        and any(p not in match.values and not p.inline for p in node.params)
+    ]
+    names = {spell(node.name) for node in graph.nodes}
+    match.unused = [name for name in offered if name not in names]
+    return match
+
+
+def stored_values(
+    graph: Graph, weights: WeightsLike | None, strict: bool
+) -> dict[GraphParam, StoredBlob]:
+    """The values that a weights file has for a graph. Nothing is left out silently."""
+    if weights is None:
+        return {}
+    if not isinstance(weights, StoredWeights):
+        weights = read_weights(weights)
+    match = match_weights(graph, weights)
+    files = f"{weights.source} for {graph.definition.source}"
+    if match.misfits:
+        raise WeightsError(
+            f"the weights in {files} do not fit:\n  " + "\n  ".join(match.misfits) + "\n"
+            "Check that the files belong together. To fine-tune, rename a layer in the prototxt, "
+            "and it starts from its fillers."
+        )
+    if match.uncovered and not match.values:
+        raise WeightsError(
+            f"the weights in {files} cover none of its layers, which are matched by name: the net "
+            f"has {quoted(match.uncovered[:5])}, and the file {quoted(match.unused[:5])}"
+        )
+    if match.uncovered:
+        text = f"the weights in {files} do not cover these layers: {quoted(match.uncovered)}"
+        if strict:
+            raise WeightsError(f"{text}; without strict=True they keep their initial values")
+        warn(f"{text}; they keep their initial values")
+    if match.namesakes:
+        names = quoted(dict.fromkeys(match.namesakes))
+        warn(f"{files}: several layers with weights are named {names}; they are matched in order")
+    if match.unused:
+        _log.info("%s: ignoring source layers %s", files, quoted(match.unused))
+    return match.values
+
+
+def initial_tensor(
+    param: GraphParam, stored: StoredBlob | None, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A parameter's first values, in its owner's shape. Fillers run only where they must."""
+    stored, shape = stored or param.inline, param.spec.shape
+    with torch.inference_mode(False):
+        if device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        if stored is not None:
+            return to_tensor(stored.data.reshape(shape), dtype).to(device)
+        # Drawn on the CPU, so that one seed gives the same net on every device.
+        return param.spec.filler.fill(torch.empty(shape, dtype=dtype, device="cpu")).to(device)
+
+
+def to_stored(
+    graph: Graph,
+    data: Callable[[GraphParam], Tensor],
+    diff: Callable[[GraphParam], Tensor] | None = None,
+) -> StoredWeights:
+    """What to write for a graph: like Caffe, every layer, and shared values under each sharer."""
+
+    def blob(node: Node, index: int) -> StoredBlob:
+        param, shape = node.params[index], node.param_specs[index].shape
+        stored_diff = to_array(diff(param)).reshape(shape) if diff else None
+        return StoredBlob(to_array(data(param)).reshape(shape), stored_diff)
+
+    layers = []
+    for node in graph.nodes:
+        indices = range(len(node.params))
+        shared = frozenset(index for index in indices if is_borrowed(node, index))
+        layers.append(
+            StoredLayer(node.name, {i: blob(node, i) for i in indices}, shared, node.message)
+        )
+    return StoredWeights(layers, graph.definition.message.name)

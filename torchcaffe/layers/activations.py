@@ -1,0 +1,169 @@
+"""Activation functions."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import DefinitionError, ShapeError
+from ..fillers import Filler
+from ..formats.schema import Message
+from ..shapes import Shape, show
+from .base import Context, Diffs, Layer, Param, aten
+from .registry import register_layer
+
+
+class _ReadsBottom(Layer):
+    """Backward reads the bottom. In place, that is the layer's own result."""
+
+    reads_inputs = True
+    reads_own_overwrite = True
+
+
+@register_layer("ReLU")
+class ReLU(_ReadsBottom):
+    """With `negative_slope`, which is also the gradient at 0."""
+
+    def __init__(self, spec: Message) -> None:
+        self.negative_slope: float = spec.relu_param.negative_slope
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        # Caffe multiplies even by a slope of 0, so -inf gives NaN. Adding 0 turns -0 into 0.
+        y = F.leaky_relu(x, self.negative_slope)
+        return y if self.negative_slope else y.add_(0)
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        x = ctx.inputs[0]
+        diff = aten.leaky_relu_backward(g, x, self.negative_slope, False)
+        return diff.masked_fill(x.isnan(), 0) if self.negative_slope else diff
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() if self.negative_slope else {}
+
+
+@register_layer("PReLU")
+class PReLU(Layer):
+    """A learned slope for each channel, or one with `channel_shared`."""
+
+    reads_inputs = True
+
+    def __init__(self, spec: Message) -> None:
+        settings = spec.prelu_param
+        self.channel_shared: bool = settings.channel_shared
+        given = settings.HasField("filler")
+        self._filler = Filler.from_message(settings.filler) if given else Filler(value=0.25)
+
+    def setup(self, x: Shape) -> list[Param]:
+        self._slope_shape = () if self.channel_shared else x[1:2]
+        return [Param("weight", self._slope_shape, self._filler)]
+
+    def reshape(self, x: Shape) -> list[Shape]:
+        if len(x) < 2 or not (self.channel_shared or x[1:2] == self._slope_shape):
+            raise ShapeError(
+                f"the bottom has shape {show(x)}, but needs a channel axis that matches the "
+                f"slopes' shape {show(self._slope_shape)}"
+            )
+        return [x]
+
+    def forward(self, ctx: Context, x: Tensor, slope: Tensor) -> Tensor:
+        return F.prelu(x, slope.reshape(-1))
+
+    def backward(self, ctx: Context, g: Tensor) -> Diffs:
+        x, slope = ctx.inputs
+        dx = dw = None
+        if ctx.needs[0]:
+            dx = g * torch.where(x > 0, 1, slope.reshape(-1, *[1] * (x.dim() - 2)) * (x <= 0))
+        if ctx.needs[1]:
+            terms = g * x.clamp(max=0)
+            dw = terms.sum() if self.channel_shared else terms.sum([0, *range(2, x.dim())])
+        return dx, dw
+
+
+@register_layer("ELU")
+class ELU(_ReadsBottom):
+    """x above 0, else alpha * (exp(x) - 1)."""
+
+    reads_tops = True
+
+    def __init__(self, spec: Message) -> None:
+        self.alpha: float = spec.elu_param.alpha
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return F.elu(x, self.alpha)
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        return g * torch.where(ctx.inputs[0] > 0, 1, ctx.tops[0] + self.alpha)
+
+
+@register_layer("Sigmoid")
+class Sigmoid(Layer):
+    """1 / (1 + exp(-x))."""
+
+    reads_tops = True
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        return aten.sigmoid_backward(g, ctx.tops[0])
+
+
+@register_layer("TanH")
+class TanH(Layer):
+    """The hyperbolic tangent."""
+
+    reads_tops = True
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        return aten.tanh_backward(g, ctx.tops[0])
+
+
+@register_layer("BNLL")
+class BNLL(_ReadsBottom):
+    """log(1 + exp(x))."""
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return F.softplus(x)
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        return g * ctx.inputs[0].sigmoid()
+
+
+@register_layer("Clip")
+class Clip(_ReadsBottom):
+    """Limits x to `min` and `max`. The gradient passes at the bounds."""
+
+    def __init__(self, spec: Message) -> None:
+        if not (spec.clip_param.HasField("min") and spec.clip_param.HasField("max")):
+            raise DefinitionError("clip_param needs both min and max")
+        self.min: float = spec.clip_param.min
+        self.max: float = spec.clip_param.max
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        y = x.clamp(max=self.max)
+        return torch.where(y > self.min, y, self.min)  # Caffe's comparison turns NaN into min
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        x = ctx.inputs[0]
+        return g * ((x >= self.min) & (x <= self.max))
+
+
+@register_layer("Swish")
+class Swish(Layer):
+    """x * sigmoid(beta * x)."""
+
+    reads_tops = True
+
+    def __init__(self, spec: Message) -> None:
+        self.beta: float = spec.swish_param.beta
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        gate = (x if self.beta == 1 else self.beta * x).sigmoid()
+        ctx.save(gate)
+        return x * gate
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        scaled = self.beta * ctx.tops[0]
+        return g * (scaled + ctx.saved[0] * (1 - scaled))

@@ -1,0 +1,114 @@
+"""Scale and Bias."""
+
+import torch
+from torch import Tensor
+
+from ..errors import DefinitionError, ShapeError
+from ..fillers import Filler
+from ..formats.schema import Message
+from ..shapes import Shape, canonical_axis, show
+from .base import Context, Diffs, Layer, Param
+from .registry import register_layer
+
+
+class _Broadcast(Layer):
+    """Lines an operand up with the bottom, starting at `axis`. Size-1 axes do not stretch."""
+
+    bottom_count = (1, 2)
+
+    def _read(self, settings: Message) -> None:
+        self.axis: int = settings.axis
+        self.num_axes: int = settings.num_axes
+        self._learned_shape: Shape | None = None
+
+    def _span(self, x: Shape, num_axes: int) -> Shape:
+        if num_axes < -1:
+            raise DefinitionError("num_axes must be -1 or more")
+        axis = canonical_axis(self.axis, x)
+        if axis + num_axes > len(x):
+            raise ShapeError(f"{num_axes} axes from axis {axis} on do not fit in {show(x)}")
+        self._learned_shape = x[axis:] if num_axes == -1 else x[axis : axis + num_axes]
+        return self._learned_shape
+
+    def reshape(self, x: Shape, *operands: Shape) -> list[Shape]:
+        if operands and self._learned_shape not in (None, operands[0]):
+            raise ShapeError(
+                f"the second bottom has shape {show(operands[0])}, but the bias has "
+                f"{show(self._learned_shape or ())}"
+            )
+        operand = operands[0] if operands else self._learned_shape or ()
+        axis = self._start(x, operand)
+        if x[axis : axis + len(operand)] != operand:
+            raise ShapeError(
+                f"an operand of shape {show(operand)} does not match the bottom {show(x)} from "
+                f"axis {axis} on"
+            )
+        return [x]
+
+    def _start(self, x: Shape, operand: Shape) -> int:
+        return canonical_axis(self.axis, x) if len(operand) else 0
+
+    def _align(self, operand: Tensor, x: Shape) -> Tensor:
+        trailing = len(x) - self._start(x, operand.shape) - operand.dim()
+        return operand.reshape((*operand.shape, *[1] * trailing))
+
+    def _sum_to(self, g: Tensor, operand: Shape) -> Tensor:
+        start = self._start(g.shape, operand)
+        axes = [*range(start), *range(start + len(operand), g.dim())]
+        return g.sum(axes) if axes else g
+
+
+@register_layer("Scale")
+class Scale(_Broadcast):
+    """Multiplies by a learned factor or a second bottom, then adds an optional bias."""
+
+    reads_inputs = True
+
+    def __init__(self, spec: Message) -> None:
+        settings = spec.scale_param
+        self._read(settings)
+        self.bias_term: bool = settings.bias_term
+        given = settings.HasField("filler")
+        self._filler = Filler.from_message(settings.filler) if given else Filler(value=1)
+        self._bias_filler = Filler.from_message(settings.bias_filler)
+
+    def setup(self, x: Shape, factor: Shape | None = None) -> list[Param]:
+        params = []
+        if factor is None:
+            params.append(Param("weight", self._span(x, self.num_axes), self._filler))
+        if self.bias_term:
+            shape = self._span(x, self.num_axes if factor is None else len(factor))
+            params.append(Param("bias", shape, self._bias_filler))
+        return params
+
+    def forward(
+        self, ctx: Context, x: Tensor, factor: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        factor = self._align(factor, x.shape)
+        return x * factor if bias is None else torch.addcmul(self._align(bias, x.shape), x, factor)
+
+    def backward(self, ctx: Context, g: Tensor) -> Diffs:
+        x, factor = ctx.inputs[:2]
+        return (
+            g * self._align(factor, g.shape) if ctx.needs[0] else None,
+            self._sum_to(g * x, factor.shape) if ctx.needs[1] else None,
+            self._sum_to(g, factor.shape) if self.bias_term and ctx.needs[2] else None,
+        )
+
+
+@register_layer("Bias")
+class Bias(_Broadcast):
+    """Adds a learned bias or a second bottom."""
+
+    def __init__(self, spec: Message) -> None:
+        self._read(spec.bias_param)
+        self._filler = Filler.from_message(spec.bias_param.filler)
+
+    def setup(self, x: Shape, bias: Shape | None = None) -> list[Param]:
+        return [Param("bias", self._span(x, self.num_axes), self._filler)] if bias is None else []
+
+    def forward(self, ctx: Context, x: Tensor, bias: Tensor) -> Tensor:
+        return x + self._align(bias, x.shape)
+
+    def backward(self, ctx: Context, g: Tensor) -> Diffs:
+        return g, self._sum_to(g, ctx.shapes[1]) if ctx.needs[1] else None
