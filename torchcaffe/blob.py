@@ -226,11 +226,15 @@ def _integers(given: tuple[Any, ...]) -> Shape:
 
 
 def _assign(target: Tensor, values: Any) -> None:
-    if not isinstance(values, Tensor):
-        values = to_tensor(np.asarray(values), target.dtype)
-    if values.dim() and values.shape != target.shape:
+    values = values.detach() if isinstance(values, Tensor) else np.asarray(values)
+    if values.ndim and values.shape != target.shape:
         raise ShapeError(
             f"cannot assign values of shape {show(values.shape)} to a blob of shape "
             f"{show(target.shape)}; reshape the blob first"
         )
-    target.copy_(values.detach())
+    if isinstance(values, Tensor):
+        target.copy_(values)
+    elif target.is_cpu and target.dtype == torch.float32:
+        target.numpy()[...] = values  # saves a copy of large weights
+    else:
+        target.copy_(to_tensor(values, target.dtype))

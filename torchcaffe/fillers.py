@@ -65,7 +65,7 @@ class Filler:
             rows /= rows.sum(1, keepdim=True)
             return tensor
         if self.type == "bilinear":
-            return tensor.copy_(_bilinear_plane(shape[3]))
+            return tensor.copy_(_bilinear_plane(shape[3], tensor.device))
         tensor.normal_(self.mean, self.std)
         if self.sparse >= 0:
             tensor *= torch.empty_like(tensor).bernoulli_(self.sparse / shape[0])
@@ -78,6 +78,7 @@ class Filler:
         return fans[self.variance_norm]
 
 
-def _bilinear_plane(size: int) -> Tensor:
-    profile = 1 - (torch.arange(size).double() - (size - 1) / 2).abs() / math.ceil(size / 2)
+def _bilinear_plane(size: int, device: torch.device) -> Tensor:
+    taps = torch.arange(size, dtype=torch.float64, device=device)
+    profile = 1 - (taps - (size - 1) / 2).abs() / math.ceil(size / 2)
     return torch.outer(profile, profile)

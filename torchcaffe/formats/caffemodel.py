@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from ..errors import FormatError, UsageError
@@ -58,8 +59,8 @@ def _encode_layer(layer: StoredLayer, message: Message) -> None:
 
 def _read(path: FilePath, view: schema.View) -> StoredWeights:
     try:
-        net = view.NetParameter.FromString(Path(path).read_bytes())
-    except DecodeError:
+        net = view.NetParameter.FromString(np.memmap(path, np.uint8, "r").data)
+    except (DecodeError, ValueError):  # an empty file cannot be mapped
         raise _not_weights(path) from None
     old = [layer.layer if layer.HasField("layer") else layer for layer in net.layers]
     layers = [_decode_layer(path, layer) for layer in (*old, *net.layer)]

@@ -38,10 +38,15 @@ def upgrade_net(net: Message) -> list[int | None]:
         raise DefinitionError("the net mixes 'layer' and the older 'layers'; use one throughout")
     positions = range(len(net.layer) + len(net.layers))
     is_v0 = any(layer.HasField("layer") for layer in net.layers)
-    origins: list[int | None] = [*(upgrade_v0(net) if is_v0 else positions)]
-    for old in net.layers:
-        _upgrade_v1(old, net.layer.add())
+    v0_types = [layer.layer.type for layer in net.layers]
+    kept = upgrade_v0(net) if is_v0 else positions
+    for old, position in zip(net.layers, kept, strict=False):
+        new = net.layer.add()
+        _upgrade_v1(old, new)
+        if is_v0 and not new.type:
+            new.type = f"V0 {v0_types[position]}"  # to be listed with all else that is unsupported
     net.ClearField("layers")
+    origins: list[int | None] = list(kept)
     if _upgrade_inputs(net):
         origins.insert(0, None)
     for layer in net.layer:

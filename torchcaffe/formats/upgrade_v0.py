@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import DefinitionError, warn
 from .schema import Message
 
-# V0 type: V1 type, and the block that takes its settings. The other types only change case.
+# V0 type: V1 type, and the block that takes its settings.
 _TYPES = {
     "concat": ("CONCAT", "concat_param"),
     "conv": ("CONVOLUTION", "convolution_param"),
@@ -18,6 +18,21 @@ _TYPES = {
     "lrn": ("LRN", "lrn_param"),
     "pool": ("POOLING", "pooling_param"),
     "window_data": ("WINDOW_DATA", "window_data_param"),
+}
+_TYPES_WITHOUT_SETTINGS = {
+    "accuracy",
+    "bnll",
+    "euclidean_loss",
+    "flatten",
+    "hdf5_output",
+    "im2col",
+    "multinomial_logistic_loss",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softmax_loss",
+    "split",
+    "tanh",
 }
 _RENAMED = {
     "batchsize": "batch_size",
@@ -32,7 +47,10 @@ _TRANSFORM_FIELDS = {"scale", "mean_file", "crop_size", "mirror"}
 
 
 def upgrade_v0(net: Message) -> list[int]:
-    """Upgrade `net.layers` in place. Return the position that each layer had before."""
+    """Upgrade `net.layers` in place. Return the position that each layer had before.
+
+    A layer of an unknown type is left without one.
+    """
     upgraded = type(net)().layers
     origins = []
     paddings: dict[str, Message] = {}
@@ -77,10 +95,11 @@ def _fold_padding(outer: Message, paddings: dict[str, Message]) -> None:
 
 
 def _upgrade_layer(old: Message, new: Message) -> None:
+    if old.type not in _TYPES and old.type not in _TYPES_WITHOUT_SETTINGS:
+        new.name = old.name
+        return
     kind, block_name = _TYPES.get(old.type, (old.type.upper(), None))
     kinds = new.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_name
-    if kind not in kinds:
-        raise DefinitionError(f"layer {old.name!r} has the unknown V0 type {old.type!r}")
     new.type = kinds[kind].number
     block = getattr(new, block_name) if block_name else None
     for field, value in old.ListFields():

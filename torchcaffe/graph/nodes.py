@@ -81,9 +81,7 @@ class Node:
         return tuple(i for i, bottom in enumerate(self.bottoms) if bottom in self.tops[i : i + 1])
 
     def own_lr_mult(self, index: int) -> float:
-        """As this layer states it, whatever those that share the parameter say."""
-        if not self.param_specs[index].learned:
-            return 0.0
+        """As this layer's `param` entry has it. Without one it is 1, for statistics too."""
         return float(self.message.param[index].lr_mult) if index < len(self.message.param) else 1.0
 
 

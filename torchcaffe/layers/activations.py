@@ -73,7 +73,7 @@ class PReLU(Layer):
         if ctx.needs[0]:
             dx = g * torch.where(x > 0, 1, slope.reshape(-1, *[1] * (x.dim() - 2)) * (x <= 0))
         if ctx.needs[1]:
-            terms = g * x.clamp(max=0)
+            terms = g * x * (x <= 0)
             dw = terms.sum() if self.channel_shared else terms.sum([0, *range(2, x.dim())])
         return dx, dw
 
@@ -91,7 +91,8 @@ class ELU(_ReadsBottom):
         return F.elu(x, self.alpha)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
-        return g * torch.where(ctx.inputs[0] > 0, 1, ctx.tops[0] + self.alpha)
+        x, y = ctx.inputs[0], ctx.tops[0]
+        return g * ((x > 0) + (y + self.alpha) * (x <= 0))
 
 
 @register_layer("Sigmoid")

@@ -91,6 +91,8 @@ class Convolution(_Sliding):
                 f"the bottom has shape {show(x)}, but the weights are for {self.channels} "
                 f"channels, as in {show(self._first_shape)}"
             )
+        if count(x[self._axis :]) == 0:
+            raise ShapeError(f"there is nothing to convolve in shape {show(x)}")
         resize = self.geometry.transposed_size if self._transposed else self.geometry.output_size
         return [(*x[: self._axis], self.num_output, *resize(x[self._axis + 1 :]))] * len(bottoms)
 

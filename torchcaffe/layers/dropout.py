@@ -15,12 +15,12 @@ class Dropout(Layer):
 
     def __init__(self, spec: Message) -> None:
         self.dropout_ratio: float = spec.dropout_param.dropout_ratio
-        if not 0 <= self.dropout_ratio < 1:
-            raise DefinitionError("dropout_ratio must be at least 0 and below 1")
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         if not ctx.training:
             return x
+        if not 0 <= self.dropout_ratio < 1:
+            raise DefinitionError("to train, dropout_ratio must be at least 0 and below 1")
         y, kept = torch.native_dropout(x, self.dropout_ratio, True)
         ctx.save(kept)
         return y

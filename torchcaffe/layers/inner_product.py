@@ -65,7 +65,8 @@ class InnerProduct(_LinearMap):
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         # Under autocast the top is narrower than the inputs.
         x, weight = ctx.inputs[0].to(g.dtype), ctx.inputs[1].to(g.dtype)
-        rows, g = x.reshape(-1, self.features), g.reshape(-1, self.num_output)
+        g = g.reshape(-1, self.num_output)
+        rows = x.reshape(g.shape[0], self.features)
         dx = dw = None
         if ctx.needs[0]:
             dx = (g @ (weight.T if self.transpose else weight)).view(x.shape)

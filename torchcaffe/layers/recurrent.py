@@ -99,12 +99,12 @@ class _Recurrent(Layer):
         if ctx.needs[0]:
             diffs[0] = (rows @ ctx.inputs[first]).reshape(x.shape)
         if ctx.needs[first]:
-            diffs[first] = rows.T @ x.reshape(-1, self._features)
+            diffs[first] = rows.T @ x.reshape(rows.shape[0], self._features)
         diffs[first + 1] = by_stream.sum(0)
         if self._has_static:
             static = ctx.inputs[2]
             diffs[2] = (by_stream @ ctx.inputs[first + 2]).reshape(static.shape)
-            diffs[first + 2] = by_stream.T @ static.reshape(-1, self._static_features)
+            diffs[first + 2] = by_stream.T @ static.reshape(x.shape[1], self._static_features)
         diffs[-len(weights) :] = [rows.T @ ctx.saved[0].flatten(0, 1), *later_diffs]
         return diffs
 

@@ -69,11 +69,14 @@ class LayerModule(nn.Module):
             shapes.append(shape)
         training = self.training if self._fixed_training is None else self._fixed_training
         state = () if exporting else self._state
-        needs = self._needs(inputs) if torch.is_grad_enabled() and not exporting else ()
+        # Where nothing is computed, autograd's own views serve.
+        records = torch.is_grad_enabled() and not (exporting or layer.shares_data)
+        needs = self._needs(inputs) if records else ()
 
         if any(needs):
             tops, new_state = self._record(inputs, training, needs, state, probes)
         else:
+            inputs = [tensor.detach() for tensor in inputs] if records else inputs
             ctx = Context(training, (False,) * len(inputs), shapes, state)
             tops = as_tuple(layer.forward(ctx, *inputs))
             new_state = ctx.new_state
@@ -96,8 +99,8 @@ class LayerModule(nn.Module):
 
     def _needs(self, inputs: Sequence[Tensor]) -> tuple[bool, ...]:
         layer = self.layer
-        if layer.shares_data or layer.top_count[1] == 0:
-            return ()  # nothing is computed, so autograd's own views serve
+        if layer.top_count[1] == 0:
+            return ()
         return tuple(
             tensor.requires_grad and index not in layer.refused_bottoms
             for index, tensor in enumerate(inputs)

@@ -19,6 +19,7 @@ from .keys import module_keys
 from .layer import LayerModule
 from .overwrites import deliver, overwrite
 from .plan import plan_steps
+from .signature import with_signature
 
 
 def load(
@@ -83,6 +84,7 @@ class CaffeModule(nn.Module):
         self.input_shapes = {name: graph.input_shapes[name] for name in self.input_names}
         self.loss_weights = {b.name: b.loss_weight for b in graph.outputs if b.loss_weight}
         self._source = graph.definition.source
+        self.__class__ = with_signature(CaffeModule, self.input_names)
 
         slots = {blob: slot for slot, blob in enumerate(graph.blobs)}
         self._input_slots = [slots[blob] for blob in graph.inputs]
@@ -95,8 +97,11 @@ class CaffeModule(nn.Module):
                 late = tuple(position for position, _ in step.late)
                 self.add_module(step.key, LayerModule(node, own, self._source, like, late))
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = dict(zip(self._input_slots, self._bind(args, kwargs), strict=True))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self.input_names,), self.__getstate__()
+
+    def _run(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> Any:
+        values = dict(zip(self._input_slots, self._bind(given, extra, named), strict=True))
         probes: list[Tensor] = []
         probed: list[int] = []  # for each probe, the slot that will hold its blob's final value
         for step in self._steps:
@@ -124,18 +129,20 @@ class CaffeModule(nn.Module):
             return outputs[0]
         return dict(zip(self.output_names, outputs, strict=True))
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        rest = self.input_names[len(args) :]
-        if len(args) > len(self.input_names) or sorted(kwargs) != sorted(rest):
+    def _bind(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
+        names = self.input_names
+        missing = [name for name, value in zip(names, given, strict=True) if value is None]
+        if extra or sorted(named) != sorted(missing):
+            absent = quoted([name for name in missing if name not in named])
+            surplus = len(extra) + len([name for name in named if name not in missing])
             raise UsageError(
-                f"{self._source}: the inputs are {quoted(self.input_names)}, but the call has "
-                f"{len(args)} by position and, by name, {quoted(kwargs)}"
+                f"{self._source}: the inputs are {quoted(names)}; the call lacks {absent}, and "
+                f"has {surplus} other argument(s)"
             )
-        given = [*args, *[kwargs[name] for name in rest]]
         reference = next(self.parameters(), None)
         return [
-            self._as_input(name, value, reference)
-            for name, value in zip(self.input_names, given, strict=True)
+            self._as_input(name, named.get(name, value), reference)
+            for name, value in zip(names, given, strict=True)
         ]
 
     def _as_input(self, name: str, value: Any, reference: Tensor | None) -> Tensor:
@@ -175,6 +182,11 @@ class CaffeModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_shapes}, outputs={self.output_names}"
+
+
+def _blank(input_names: Sequence[str]) -> Any:
+    """What pickle and deepcopy fill."""
+    return object.__new__(with_signature(CaffeModule, input_names))
 
 
 def _with_unnamed_losses(graph: Graph) -> Graph:

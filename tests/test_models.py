@@ -1,0 +1,170 @@
+"""Public models, as their authors published them, against real Caffe."""
+
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import torchcaffe
+
+from .support.recording import as_dict, assert_close, relative_error
+from .support.reference import (
+    MODELS,
+    listed_shapes,
+    model_files,
+    model_rows,
+    needs_caffe,
+    needs_shared,
+    record,
+)
+
+pytestmark = needs_shared
+
+ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
+FED_BY_DATA = [row for row in ROWS if row["input"].startswith("data layers")]
+DECLARED = [row for row in ROWS if "layers" not in row["input"].split(";")[0]]
+FORKS = [
+    r
+    for r in model_rows()
+    if {r.get("layer_types_outside_bvlc"), r.get("fields_outside_bvlc")} != {"-"}
+]
+
+# Batches are cut to 2 unless this is set, to keep the suite quick.
+WHOLE_BATCH = bool(os.environ.get("TORCHCAFFE_WHOLE_BATCH"))
+
+
+def name_of(row):
+    return row["name"]
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """These recordings are too large to leave behind."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def draw_inputs(row):
+    rng, shapes = np.random.default_rng(0), listed_shapes(row)
+    if len(shapes) == 1 and not WHOLE_BATCH:
+        shapes = {name: (min(sizes[0], 2), *sizes[1:]) for name, sizes in shapes.items()}
+    low, high = (-128, 128) if "128..128" in row["input"] else (0, 1)
+    inputs = {name: rng.uniform(low, high, sizes) for name, sizes in shapes.items()}
+    if "clip_markers" in inputs:
+        inputs["clip_markers"] = rng.integers(0, 2, shapes["clip_markers"])
+    return {name: values.astype(np.float32) for name, values in inputs.items()}
+
+
+@needs_caffe
+@pytest.mark.parametrize("row", DECLARED, ids=name_of)
+def test_every_blob_matches_caffe(row, scratch, record_property):
+    prototxt, weights = model_files(row)
+    inputs = draw_inputs(row)
+    np.savez(scratch / "inputs.npz", **inputs)
+    drawn = None if weights else scratch / "drawn.caffemodel"
+    job = {"weights": weights, "save": drawn, "inputs": scratch / "inputs.npz", "params": False}
+    job["input_range"] = max(1, *(float(np.abs(values).max()) for values in inputs.values()))
+    recorded = np.load(record(scratch, prototxt=prototxt, **job))
+
+    net = torchcaffe.Net(prototxt, weights or drawn, strict=True)
+    net.forward(inputs)
+    assert [f"data/{name}" for name in net.blobs] == [k for k in recorded if k.startswith("data/")]
+    errors = {n: relative_error(blob.data, recorded[f"data/{n}"]) for n, blob in net.blobs.items()}
+    del net
+    model = torchcaffe.load(prototxt, weights or drawn, strict=True)
+    with torch.no_grad():
+        for name, result in as_dict(model, model(**inputs)).items():
+            errors[f"{name} of the module"] = relative_error(result, recorded[f"data/{name}"])
+    worst = max(errors, key=errors.get)
+    record_property("relative_error", errors[worst])
+    assert errors[worst] <= 1e-4, worst
+
+
+@pytest.mark.parametrize("phase", ["train", "test"])
+@pytest.mark.parametrize("row", FED_BY_DATA, ids=name_of)
+def test_training_definitions_load_and_run(row, phase):
+    prototxt, weights = model_files(row)
+    stages = ["test-on-test"] if "autoencoder" in row["name"] else []
+    options = {"input_shapes": listed_shapes(row), "phase": phase, "stages": stages}
+    model = torchcaffe.load(prototxt, weights, strict=True, **options)
+    inputs = {name: torch.zeros(sizes) for name, sizes in model.input_shapes.items()}
+    with torch.no_grad():
+        results = as_dict(model, model(**inputs))
+    assert list(results) == model.output_names
+    assert all(result.isfinite().all() for result in results.values())
+
+
+@needs_caffe
+@pytest.mark.parametrize("row", [r for r in FED_BY_DATA if r["kind"] == "trained"], ids=name_of)
+def test_trained_nets_with_data_layers_match_caffe(row, tmp_path):
+    prototxt, weights = model_files(row)
+    shapes = listed_shapes(row)
+    definition = torchcaffe.formats.read_definition(prototxt).message
+    for layer in definition.layer:
+        if layer.type.endswith("Data"):
+            layer.type = "Input"
+            for top in layer.top:
+                layer.input_param.shape.add(dim=shapes[top])
+    torchcaffe.formats.write_definition(tmp_path / "inputs.prototxt", definition)
+    np.savez(tmp_path / "inputs.npz", label=[3.0])
+    job = {"prototxt": tmp_path / "inputs.prototxt", "inputs": tmp_path / "inputs.npz"}
+    recorded = np.load(record(tmp_path, weights=weights, **job))
+
+    net = torchcaffe.Net(prototxt, weights, input_shapes=shapes)
+    net.forward({name: recorded[f"in/{name}"] for name in shapes})
+    for name, blob in net.blobs.items():
+        assert relative_error(blob.data, recorded[f"data/{name}"]) <= 1e-4, name
+
+
+def test_dummy_data_stays_a_layer():
+    model = torchcaffe.load(MODELS / "definitions/intel/resnet50_deploy.prototxt", device="meta")
+    assert model.input_names == []
+    assert next(iter(as_dict(model, model()).values())).shape[0] == 50
+
+
+def test_half_precision_raw_data_is_the_float_model_rounded():
+    stem = "HorizonalFinemapping"
+    half, full = (
+        torchcaffe.load(folder / f"{stem}.prototxt", folder / f"{stem}.caffemodel").state_dict()
+        for folder in (
+            MODELS / "trained/hyperlpr-finemap-fp16",
+            MODELS / "trained/hyperlpr-finemap",
+        )
+    )
+    for key, value in full.items():
+        torch.testing.assert_close(half[key], value, rtol=2**-10, atol=2**-14)
+
+
+@pytest.mark.parametrize("row", [r for r in model_rows() if r["kind"] == "trained"], ids=name_of)
+def test_weights_of_any_fork_are_read(row):
+    stored = torchcaffe.formats.read_weights(model_files(row)[1])
+    blobs = [blob for layer in stored.layers for blob in layer.blobs.values()]
+    assert blobs
+    assert all(np.isfinite(blob.data).all() for blob in blobs)
+
+
+@pytest.mark.parametrize("row", FORKS, ids=name_of)
+def test_fork_nets_are_refused_with_all_that_they_need(row):
+    needed = f"{row['layer_types_outside_bvlc']},{row['fields_outside_bvlc']}"
+    words = [re.sub(r"^net\.|[=:].*", "", word) for word in needed.split(",") if word != "-"]
+    with pytest.raises(torchcaffe.UnsupportedError) as caught:
+        torchcaffe.load(model_files(row)[0], phase="train" if "train" in row["name"] else "test")
+    assert [word for word in words if word not in str(caught.value)] == []
+
+
+def test_outputs_stop_before_unsupported_layers():
+    folder = MODELS / "trained/ultraface-slim320"
+    first = torchcaffe.formats.read_definition(folder / "slim-320.prototxt").message.layer[3]
+    files = folder / "slim-320.prototxt", folder / "slim-320.caffemodel"
+    model = torchcaffe.load(*files, outputs=[first.top[0]])
+    assert model(torch.zeros(1, 3, 240, 320)).shape == (1, 16, 120, 160)
+
+
+def test_mean_file():
+    (path,) = MODELS.rglob("*.binaryproto")
+    mean = torchcaffe.formats.read_blob(path)
+    assert mean.shape == (1, 3, 256, 256)
+    assert_close(mean.mean((0, 2, 3), dtype=np.float64), [104.009, 116.673, 122.674])
