@@ -241,9 +241,10 @@ def test_a_kernel_may_overshoot_at_a_later_size():
     torch.testing.assert_close(model(x), torch.conv2d(padded, model.y.weight, stride=2))
 
 
-def test_the_cuda_convolution_call_is_a_convolution():
+def test_the_cuda_convolution_call_is_a_convolution_and_compiles():
+    call = torch.compile(convolve_without_tf32, fullgraph=True, backend="aot_eager")
     x, weight = torch.randn(1, 2, 5, 5), torch.randn(4, 1, 3, 3)
-    got = convolve_without_tf32(x, weight, None, (2, 2), (1, 1), (1, 1), False, (0, 0), 2)
+    got = call(x, weight, None, (2, 2), (1, 1), (1, 1), False, (0, 0), 2)
     torch.testing.assert_close(got, torch.conv2d(x, weight, None, 2, 1, 1, 2))
 
 

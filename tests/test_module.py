@@ -11,6 +11,7 @@ from torchcaffe import CaffeWarning, Net, UsageError, load
 from torchcaffe.module.keys import RESERVED
 
 from .support.nets import conv, define, fc, inputs, layer
+from .support.recording import exported_module
 
 CNN = define(
     inputs(data=(2, 3, 8, 8)),
@@ -283,4 +284,4 @@ def test_exports_with_free_sizes(model, strict):
     example = (torch.randn(2, 3, 9, 9),)
     program = torch.export.export(model, example, dynamic_shapes=(free,), strict=strict)
     x = torch.randn(5, 3, 12, 10)
-    torch.testing.assert_close(program.module()(x), model(x))
+    torch.testing.assert_close(exported_module(program)(x), model(x))

@@ -10,7 +10,7 @@ import torch
 import torchcaffe
 
 from .support.nets import FORCE, define, inputs, layer, write
-from .support.recording import Recording, assert_close
+from .support.recording import Recording, assert_close, exported_module
 from .support.reference import needs_caffe, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*last window is empty")
@@ -161,4 +161,4 @@ def test_an_export_holds_at_other_sizes(geometry, method, mode):
     for size in (10, 11, 12):
         x = torch.randn(3, 1, size, size + 1)
         want, _ = pool_by_loop(x[0, 0].numpy(), method, *geometry, getattr(math, mode.lower()))
-        assert_close(program.module()(x)[0, 0], want)
+        assert_close(exported_module(program)(x)[0, 0], want)

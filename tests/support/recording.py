@@ -140,3 +140,8 @@ def module_tensors(model):
 
 def as_dict(model, result):
     return result if isinstance(result, dict) else {model.output_names[0]: result}
+
+
+def exported_module(program):
+    """Torch 2.11 guards on a size's parity at any strided pooling, its own included."""
+    return program.module(check_guards=torch.__version__ >= "2.13")

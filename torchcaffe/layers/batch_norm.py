@@ -10,6 +10,7 @@ from ..formats.schema import Message, optional
 from ..shapes import Shape, show
 from .base import Context, Layer, Param, aten
 from .registry import register_layer
+from .tracing import at_least
 
 
 @register_layer("BatchNorm")
@@ -63,7 +64,7 @@ class BatchNorm(Layer):
             y = centred * _per_channel(inverse_std, values)
             ctx.save(inverse_std, centred)
             samples = values.numel() // self.channels
-            ctx.new_state = (mean, variance * samples / torch.sym_max(samples - 1, 1))
+            ctx.new_state = (mean, variance * samples / at_least(samples - 1, 1))
         return y if x.dim() > 1 else y[:, 0]
 
     def keep_state(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message
 from ..shapes import Shape, count, show
+from .tracing import at_least
 
 
 class Geometry(NamedTuple):
@@ -45,14 +46,14 @@ class Geometry(NamedTuple):
         missing = [self.extent(i) - 2 * pad - x.shape[2 + i] for i, pad in enumerate(self.pad)]
         if not any(length > 0 for length in missing):
             return x
-        # sym_max keeps a graph that is exported at such a size right at all others.
-        return F.pad(x, [n for length in reversed(missing) for n in (0, torch.sym_max(length, 0))])
+        # at_least keeps a graph that is exported at such a size right at all others.
+        return F.pad(x, [n for length in reversed(missing) for n in (0, at_least(length, 0))])
 
     def im2col(self, x: Tensor, fill: int = 0) -> Tensor:
         """(N, C, *size) to (N, C * kernel count, *output size)."""
         axes = len(self.kernel)
         ends = [
-            torch.sym_max(pad, self.extent(i) - pad - x.shape[2 + i]) if self.stride[i] > 1 else pad
+            at_least(self.extent(i) - pad - x.shape[2 + i], pad) if self.stride[i] > 1 else pad
             for i, pad in enumerate(self.pad)
         ]
         x = F.pad(x, [n for i in reversed(range(axes)) for n in (self.pad[i], ends[i])], value=fill)

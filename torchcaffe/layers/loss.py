@@ -1,12 +1,12 @@
 """What the loss layers have in common."""
 
-import torch
 from torch import Tensor
 
 from ..errors import ShapeError
 from ..formats.schema import Message, enum_name, optional
 from ..shapes import Shape, show
 from .base import Layer
+from .tracing import at_least
 
 
 class Loss(Layer):
@@ -38,4 +38,4 @@ class NormalisedLoss(Loss):
         if self.normalization == "VALID" and self.ignore_label is not None:
             return used.sum().clamp(min=1)
         sizes = {"FULL": used.numel(), "VALID": used.numel(), "BATCH_SIZE": batch, "NONE": 1}
-        return torch.sym_max(sizes[self.normalization], 1)
+        return at_least(sizes[self.normalization], 1)

@@ -77,12 +77,12 @@ class _Recurrent(Layer):
         drive = F.linear(x.reshape(*cont.shape, self._features), weight_x, bias)
         if self._has_static:
             static = inputs[2].reshape(x.shape[1], self._static_features)
-            drive = drive + F.linear(static, weights.pop(0))
+            drive = drive + F.linear(static, weights[0])
         if self.expose_hidden:
             states = [state[0] for state in inputs[2 + self._has_static : self._bottoms]]
         else:
             states = self._carried(ctx, drive)
-        y, states = self._run(ctx, drive, cont[..., None], states, weights)
+        y, states = self._run(ctx, drive, cont[..., None], states, weights[self._has_static :])
         if self.expose_hidden:
             return [y, *(state[None] for state in states)]
         ctx.new_state = states

@@ -10,6 +10,7 @@ from ..graph import Node
 from ..layers import Context, Source
 from ..layers.base import as_tuple
 from ..layers.function import Call
+from ..layers.tracing import is_exporting
 from ..shapes import Shape, count
 
 
@@ -55,7 +56,7 @@ class LayerModule(nn.Module):
         if isinstance(layer, Source):
             pairs = zip(layer.fillers, self._checked[1], strict=True)
             return tuple(filler.fill(self.get_buffer("_like").new_empty(s)) for filler, s in pairs)
-        exporting = torch.compiler.is_exporting()
+        exporting = is_exporting()
         shapes = [tuple(bottom.shape) for bottom in bottoms]
         if not exporting:  # there, the checks would narrow the sizes that the result takes
             _, top_shapes, empty = self._check(shapes)
@@ -133,7 +134,7 @@ class LayerModule(nn.Module):
 
 
 def _all_empty(shapes: Sequence[Shape]) -> bool:
-    return bool(shapes) and all(count(shape) == 0 for shape in shapes)
+    return len(shapes) > 0 and all(count(shape) == 0 for shape in shapes)
 
 
 def _brief(value: object) -> str:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layers.tracing import is_exporting
+
 
 def overwrite(old: Tensor, new: Tensor) -> Tensor:
     """A blob after a write through another view of its memory: new values, but its own diff."""
     values = new.detach().reshape(old.shape)
-    if torch.is_grad_enabled() and old.requires_grad and not torch.compiler.is_exporting():
+    if torch.is_grad_enabled() and old.requires_grad and not is_exporting():
         return _Overwrite.apply(old, values)
     return values
 
