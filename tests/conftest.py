@@ -1,5 +1,10 @@
+import shutil
+
 import pytest
 import torch
+
+from torchcaffe.cli import main
+from torchcaffe.devices import exact_convolutions
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -10,8 +15,6 @@ def device(request):
         yield "cpu"
         return
     # The module's backward follows the user's TF32 setting, which is on by default.
-    from torchcaffe.devices import exact_convolutions
-
     with exact_convolutions(torch.device("cuda")):
         yield "cuda"
 
@@ -19,3 +22,22 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """These recordings are too large to leave behind."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, expect=0):
+        assert main(command.split()) == expect
+        captured = capsys.readouterr()
+        return captured.out + captured.err
+
+    return call

@@ -5,25 +5,12 @@ import numpy as np
 import pytest
 
 import torchcaffe
-from torchcaffe.cli import main
 
 from .support.nets import conv, fc, inputs, layer, write
 from .support.recording import assert_close
 from .support.reference import ROOT
 
 cv2 = pytest.importorskip("cv2")
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(command, expect=0):
-        assert main(command.split()) == expect
-        captured = capsys.readouterr()
-        return captured.out + captured.err
-
-    return call
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
 """Public models, as their authors published them, against real Caffe."""
 
-import os
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -13,68 +11,46 @@ import torchcaffe
 from .support.recording import as_dict, assert_close, relative_error
 from .support.reference import (
     MODELS,
+    draw_inputs,
+    has_declared_inputs,
     listed_shapes,
     model_files,
     model_rows,
     needs_caffe,
     needs_shared,
     record,
+    record_model,
+    with_input_layers,
 )
 
 pytestmark = needs_shared
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
 FED_BY_DATA = [row for row in ROWS if row["input"].startswith("data layers")]
-DECLARED = [row for row in ROWS if "layers" not in row["input"].split(";")[0]]
+DECLARED = [row for row in ROWS if has_declared_inputs(row)]
 FORKS = [
     r
     for r in model_rows()
     if {r.get("layer_types_outside_bvlc"), r.get("fields_outside_bvlc")} != {"-"}
 ]
 
-# Batches are cut to 2 unless this is set, to keep the suite quick.
-WHOLE_BATCH = bool(os.environ.get("TORCHCAFFE_WHOLE_BATCH"))
-
 
 def name_of(row):
     return row["name"]
 
 
-@pytest.fixture
-def scratch(tmp_path):
-    """These recordings are too large to leave behind."""
-    yield tmp_path
-    shutil.rmtree(tmp_path)
-
-
-def draw_inputs(row):
-    rng, shapes = np.random.default_rng(0), listed_shapes(row)
-    if len(shapes) == 1 and not WHOLE_BATCH:
-        shapes = {name: (min(sizes[0], 2), *sizes[1:]) for name, sizes in shapes.items()}
-    low, high = (-128, 128) if "128..128" in row["input"] else (0, 1)
-    inputs = {name: rng.uniform(low, high, sizes) for name, sizes in shapes.items()}
-    if "clip_markers" in inputs:
-        inputs["clip_markers"] = rng.integers(0, 2, shapes["clip_markers"])
-    return {name: values.astype(np.float32) for name, values in inputs.items()}
-
-
 @needs_caffe
 @pytest.mark.parametrize("row", DECLARED, ids=name_of)
 def test_every_blob_matches_caffe(row, scratch, record_property):
-    prototxt, weights = model_files(row)
-    inputs = draw_inputs(row)
-    np.savez(scratch / "inputs.npz", **inputs)
-    drawn = None if weights else scratch / "drawn.caffemodel"
-    job = {"weights": weights, "save": drawn, "inputs": scratch / "inputs.npz", "params": False}
-    job["input_range"] = max(1, *(float(np.abs(values).max()) for values in inputs.values()))
-    recorded = np.load(record(scratch, prototxt=prototxt, **job))
+    prototxt, inputs = model_files(row)[0], draw_inputs(row)
+    recorded, weights = record_model(row, inputs, scratch)
 
-    net = torchcaffe.Net(prototxt, weights or drawn, strict=True)
+    net = torchcaffe.Net(prototxt, weights, strict=True)
     net.forward(inputs)
     assert [f"data/{name}" for name in net.blobs] == [k for k in recorded if k.startswith("data/")]
     errors = {n: relative_error(blob.data, recorded[f"data/{n}"]) for n, blob in net.blobs.items()}
     del net
-    model = torchcaffe.load(prototxt, weights or drawn, strict=True)
+    model = torchcaffe.load(prototxt, weights, strict=True)
     with torch.no_grad():
         for name, result in as_dict(model, model(**inputs)).items():
             errors[f"{name} of the module"] = relative_error(result, recorded[f"data/{name}"])
@@ -102,15 +78,11 @@ def test_training_definitions_load_and_run(row, phase):
 def test_trained_nets_with_data_layers_match_caffe(row, tmp_path):
     prototxt, weights = model_files(row)
     shapes = listed_shapes(row)
-    definition = torchcaffe.formats.read_definition(prototxt).message
-    for layer in definition.layer:
-        if layer.type.endswith("Data"):
-            layer.type = "Input"
-            for top in layer.top:
-                layer.input_param.shape.add(dim=shapes[top])
-    torchcaffe.formats.write_definition(tmp_path / "inputs.prototxt", definition)
     np.savez(tmp_path / "inputs.npz", label=[3.0])
-    job = {"prototxt": tmp_path / "inputs.prototxt", "inputs": tmp_path / "inputs.npz"}
+    job = {
+        "prototxt": with_input_layers(prototxt, shapes, tmp_path),
+        "inputs": tmp_path / "inputs.npz",
+    }
     recorded = np.load(record(tmp_path, weights=weights, **job))
 
     net = torchcaffe.Net(prototxt, weights, input_shapes=shapes)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import (
     CaffeError,
     CaffeWarning,
+    ConversionError,
     DefinitionError,
     FormatError,
     ShapeError,
@@ -30,6 +31,7 @@ __all__ = [
     "CaffeModule",
     "CaffeWarning",
     "Context",
+    "ConversionError",
     "DefinitionError",
     "Filler",
     "FormatError",
@@ -40,6 +42,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "WeightsError",
+    "converters",
     "formats",
     "layer_types",
     "load",
@@ -47,7 +50,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `torchcaffe --help` does not wait for torch.
-_SUBPACKAGES = {"formats"}
+_SUBPACKAGES = {"converters", "formats"}
 _HOMES = {
     "Blob": "blob",
     "CaffeModule": "module",

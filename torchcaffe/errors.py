@@ -34,6 +34,10 @@ class UsageError(CaffeError):
     """A call's arguments or input values are wrong."""
 
 
+class ConversionError(CaffeError):
+    """A model cannot be converted exactly, or the result does not match it."""
+
+
 class CaffeWarning(UserWarning):
     """The net runs, but perhaps not as its user expects."""
 
@@ -57,3 +61,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     stem = word.lower().removesuffix("_param")
     nearest = difflib.get_close_matches(stem, spellings, n=1, cutoff=0.8)
     return f" (did you mean {spellings[nearest[0]]!r}?)" if nearest else ""
+
+
+def printable(text: str) -> str:
+    """Text from a user's file, with nothing in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

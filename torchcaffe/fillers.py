@@ -65,7 +65,7 @@ class Filler:
             rows /= rows.sum(1, keepdim=True)
             return tensor
         if self.type == "bilinear":
-            return tensor.copy_(_bilinear_plane(shape[3], tensor.device))
+            return tensor.copy_(_bilinear_plane(shape[3], tensor.device).expand(shape))
         tensor.normal_(self.mean, self.std)
         if self.sparse >= 0:
             tensor *= torch.empty_like(tensor).bernoulli_(self.sparse / shape[0])

@@ -15,6 +15,11 @@ def show(shape: Sequence[int]) -> str:
     return "(" + ", ".join(map(str, shape)) + ")"
 
 
+def brief(shape: Sequence[int] | None) -> str:
+    """For tables and pictures."""
+    return "?" if shape is None else "x".join(map(str, shape)) or "scalar"
+
+
 def count(shape: Sequence[int]) -> int:
     return prod(shape)
 

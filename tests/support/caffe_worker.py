@@ -56,6 +56,9 @@ def record(job):
     arrays = {"phase": np.array(phase), "backward": np.array(int(backward))}
     if job.get("params", True):
         arrays.update({"param/" + key: copy_of(blob, "data") for key, blob in params(net)})
+    if not job.get("forward", True):
+        np.savez(job["out"], **arrays)
+        return
     given = dict(np.load(job["inputs"])) if job.get("inputs") else {}
     for name in net.inputs:
         blob = net.blobs[name]

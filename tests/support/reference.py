@@ -7,7 +7,10 @@ import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from torchcaffe import formats
 
 ROOT = Path(__file__).parents[2]
 SHARED = Path(os.environ.get("TORCHCAFFE_SHARED", ROOT.parent / "shared"))
@@ -74,3 +77,46 @@ def listed_shapes(row):
 
 def model_files(row):
     return MODELS / row["prototxt"], None if row["weights"] == "-" else MODELS / row["weights"]
+
+
+# Unless this is set, batches are cut to 2 and the largest pictures shrink, to keep the suite quick.
+FULL = bool(os.environ.get("TORCHCAFFE_FULL"))
+
+
+def draw_inputs(row):
+    rng, shapes = np.random.default_rng(0), listed_shapes(row)
+    if len(shapes) == 1 and not FULL:
+        ((name, sizes),) = shapes.items()
+        picture = (70, 75) if row["name"] in ("fcn8s/deploy", "hed/deploy", "vdsr") else sizes[2:]
+        shapes = {name: (min(sizes[0], 2), sizes[1], *picture)}
+    low, high = (-128, 128) if "128..128" in row["input"] else (0, 1)
+    inputs = {name: rng.uniform(low, high, sizes) for name, sizes in shapes.items()}
+    if "clip_markers" in inputs:
+        inputs["clip_markers"] = rng.integers(0, 2, shapes["clip_markers"])
+    return {name: values.astype(np.float32) for name, values in inputs.items()}
+
+
+def has_declared_inputs(row):
+    return "layers" not in row["input"].split(";")[0]
+
+
+def record_model(row, inputs, folder):
+    """Real Caffe's blobs for a public net, and its weights: random ones, if it has none."""
+    prototxt, weights = model_files(row)
+    np.savez(folder / "inputs.npz", **inputs)
+    drawn = None if weights else folder / "drawn.caffemodel"
+    job = {"weights": weights, "save": drawn, "inputs": folder / "inputs.npz", "params": False}
+    job["input_range"] = max(1, *(float(np.abs(values).max()) for values in inputs.values()))
+    return np.load(record(folder, prototxt=prototxt, **job)), weights or drawn
+
+
+def with_input_layers(prototxt, shapes, folder):
+    """A copy of a definition in which data layers are Input layers."""
+    definition = formats.read_definition(prototxt).message
+    for layer in definition.layer:
+        if layer.type.endswith("Data"):
+            layer.type = "Input"
+            for top in layer.top:
+                layer.input_param.shape.add(dim=shapes[top])
+    formats.write_definition(folder / "inputs.prototxt", definition)
+    return folder / "inputs.prototxt"

@@ -14,6 +14,9 @@ from ..errors import CaffeError, CaffeWarning
 _COMMANDS = {
     "inspect": (".inspect", "list a net's layers, shapes, parameters and FLOPs, and its problems"),
     "predict": (".predict", "run a model on images or .npy arrays"),
+    "convert": ("..converters.commands.convert", "convert a model or a mean file, and check it"),
+    "upgrade": ("..converters.commands.upgrade", "rewrite an old net, solver or caffemodel"),
+    "draw": ("..converters.commands.draw", "draw a net with its shapes"),
 }
 
 

@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import quoted
+from ..errors import printable, quoted
 from ..formats import read_weights
 from ..graph import Graph, Node, resolve
 from ..graph.weights import match_weights
-from ..shapes import Shape, count
-from .options import add_net_options, net_options, printable
+from ..options import add_net_options, net_options
+from ..shapes import brief, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +64,9 @@ def _table(nodes: Iterable[Node]) -> Table:
             node.name,
             node.type,
             ", ".join(
-                f"{top.name} {_size(shape)}" for top, shape in zip(node.tops, shapes, strict=True)
+                f"{top.name} {brief(shape)}" for top, shape in zip(node.tops, shapes, strict=True)
             ),
-            ", ".join(_size(spec.shape) for spec in node.param_specs),
+            ", ".join(brief(spec.shape) for spec in node.param_specs),
             *(f"{number:,}" if number else "" for number in numbers),
         ]
         table.add_row(*(Text(printable(cell)) for cell in cells))
@@ -74,8 +74,8 @@ def _table(nodes: Iterable[Node]) -> Table:
 
 
 def _print_totals(graph: Graph) -> None:
-    inputs = [f"{b.name} {_size(graph.input_shapes.get(b.name))}" for b in graph.inputs]
-    outputs = [f"{blob.name} {_size(blob.shape)}" for blob in graph.outputs]
+    inputs = [f"{b.name} {brief(graph.input_shapes.get(b.name))}" for b in graph.inputs]
+    outputs = [f"{blob.name} {brief(blob.shape)}" for blob in graph.outputs]
     floor = "" if all(node.ready for node in graph.nodes) else "at least "
     print(f"\nInputs:     {printable(', '.join(inputs)) or 'none'}")
     print(f"Outputs:    {printable(', '.join(outputs)) or 'none'}")
@@ -85,7 +85,3 @@ def _print_totals(graph: Graph) -> None:
 
 def _flops(node: Node) -> int:
     return node.layer.flops(node.bottom_shapes, node.top_shapes) if node.ready else 0
-
-
-def _size(shape: Shape | None) -> str:
-    return "?" if shape is None else "x".join(map(str, shape)) or "scalar"

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..errors import CaffeError, ShapeError, UsageError, quoted
+from ..errors import CaffeError, ShapeError, UsageError, printable, quoted
 from ..formats.blobs import Array
-from ..formats.files import refuse_overwriting, replacing
+from ..formats.files import read_text, refuse_overwriting, replacing
 from ..module import CaffeModule, load
+from ..options import add_net_options, net_options
 from ..shapes import count, show
-from .options import add_net_options, net_options, printable
-from .predict_inputs import add_input_options, read_input, read_mean, subtract_mean
+from .predict_inputs import add_input_options, parse_mean, read_input, subtract_mean
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--top must be at least 1")
     options = {"outputs": args.blob, "strict": args.strict, "device": args.device}
     model = load(args.prototxt, args.weights, **options, **net_options(args))
-    runs, mean, labels = _runs(model, args.inputs), read_mean(args.mean), _read_labels(args.labels)
+    runs, mean, labels = _runs(model, args.inputs), parse_mean(args.mean), _read_labels(args.labels)
     if args.save:
         _check_destination(args, model, runs)
 
@@ -112,7 +112,7 @@ def _run_model(
 def _read_labels(path: str | None) -> list[str]:
     if path is None:
         return []
-    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    text = read_text(path)
     return [printable(line.replace("\t", " ").strip()) for line in text.rstrip().split("\n")]
 
 

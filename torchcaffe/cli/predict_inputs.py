@@ -1,13 +1,12 @@
 """Turns the files given to `predict` into input blobs."""
 
 import argparse
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..errors import FormatError, ShapeError, UsageError
-from ..formats import read_blob
+from ..extras import require
+from ..formats.arrays import is_npy, read_mean, read_npy
 from ..formats.blobs import Array
 from ..shapes import Shape, show
 
@@ -42,21 +41,18 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
 
 def read_input(path: str, declared: Shape, args: argparse.Namespace) -> Array:
     """A batch from an image or a .npy file. Arrays are taken to be in the blob's layout."""
-    if _is_npy(path):
-        batch = _read_npy(path)
+    if is_npy(path):
+        batch = read_npy(path)
         return batch[None] if batch.ndim == len(declared) - 1 else batch
     return _read_image(path, declared, args)[None]
 
 
-def read_mean(text: str | None) -> Array:
-    if text is None:
-        return np.zeros(1, np.float32)
+def parse_mean(text: str | None) -> Array:
     try:
-        return np.array(text.split(","), np.float32)
+        return np.array((text or "0").split(","), np.float32)
     except ValueError:
-        mean = _read_npy(text) if _is_npy(text) else read_blob(text).astype(np.float32)
-    mean = mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
-    return mean.ravel() if mean.shape[1:] == (1, 1) else mean
+        mean = read_mean(str(text))
+        return mean.ravel() if mean.shape[1:] == (1, 1) else mean
 
 
 def subtract_mean(batch: Array, mean: Array) -> Array:
@@ -76,25 +72,12 @@ def subtract_mean(batch: Array, mean: Array) -> Array:
     return batch - fitted
 
 
-def _is_npy(path: str) -> bool:
-    with Path(path).open("rb") as file:
-        return file.read(6) == b"\x93NUMPY"
-
-
-def _read_npy(path: str) -> Array:
-    try:
-        array: Array = np.load(path, allow_pickle=False).astype(np.float32)
-    except (ValueError, TypeError, EOFError) as error:
-        raise FormatError(f"{path}: this is not a whole .npy array of numbers ({error})") from None
-    return array
-
-
 def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
     if len(declared) != 4 or declared[1] not in (1, 3):
         raise UsageError(
             f"{path}: an input of shape {show(declared)} is no image; give a .npy file"
         )
-    cv2 = _opencv()
+    cv2 = require("cv2", "images")
     encoded = np.fromfile(path, np.uint8)
     mode = cv2.IMREAD_COLOR if declared[1] == 3 else cv2.IMREAD_GRAYSCALE
     image = cv2.imdecode(encoded, mode) if encoded.size else None
@@ -106,17 +89,6 @@ def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
         image = cv2.resize(image, (declared[3], declared[2]))
     planes: Array = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32)
     return planes[::-1] if args.channel_order == "rgb" else planes
-
-
-def _opencv() -> Any:
-    try:
-        import cv2
-    except ImportError:
-        raise UsageError(
-            "reading images needs OpenCV: install torchcaffe's [images] extra, or run "
-            "`pip install opencv-python-headless`"
-        ) from None
-    return cv2
 
 
 def _fraction(text: str) -> float:

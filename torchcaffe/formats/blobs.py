@@ -1,8 +1,9 @@
 """BlobProto messages, and files that hold one, such as mean images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -13,9 +14,11 @@ from ..errors import FormatError
 from ..shapes import Shape, count, show
 from . import schema
 from .files import FilePath, replacing
+from .framing import Chunks, framed
 from .schema import Message
 
 Array = NDArray[Any]
+_Result = TypeVar("_Result")
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
@@ -62,34 +65,41 @@ def decode(message: Message) -> StoredBlob:
         raise FormatError(f"a blob has the impossible shape {show(shape)}") from error
 
 
-def encode(blob: StoredBlob, message: Message) -> None:
-    """Fill a BlobProto of the weights view with buffers."""
+def encode(blob: StoredBlob) -> Chunks:
+    """A BlobProto in pieces, which are views of the arrays where those are ready to write."""
+    message = schema.bvlc().BlobProto()
     if blob.legacy:
         for axis, size in zip(_LEGACY_AXES, blob.data.shape, strict=True):
             setattr(message, axis, size)
     else:
         message.shape.SetInParent()
         message.shape.dim.extend(blob.data.shape)
+    chunks: Chunks = [message.SerializeToString()]
     prefix, dtype = ("double_", "<f8") if blob.data.dtype == np.float64 else ("", "<f4")
     for field, values in (("data", blob.data), ("diff", blob.diff)):
         if values is not None and values.size:
-            getattr(message, prefix + field).append(values.astype(dtype, copy=False).tobytes())
+            packed = np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data
+            chunks += framed(message.DESCRIPTOR.fields_by_name[prefix + field].number, [packed])
+    return chunks
+
+
+def parse(name: str, serialized: bytes | memoryview, read: Callable[[Message], _Result]) -> _Result:
+    """Parse a message of the weights view, and `read` its blobs, whether packed or not."""
+    try:
+        return read(getattr(schema.weights(), name).FromString(serialized))
+    except MiscountError:
+        return read(getattr(schema.weights(buffers=False), name).FromString(serialized))
 
 
 def from_bytes(serialized: bytes) -> StoredBlob:
     try:
-        try:
-            return decode(schema.weights().BlobProto.FromString(serialized))
-        except MiscountError:
-            return decode(schema.weights(buffers=False).BlobProto.FromString(serialized))
+        return parse("BlobProto", serialized, decode)
     except DecodeError as error:
         raise FormatError("this is not a BlobProto, or it is cut off") from error
 
 
 def to_bytes(blob: StoredBlob) -> bytes:
-    message = schema.weights().BlobProto()
-    encode(blob, message)
-    return bytes(message.SerializeToString())
+    return b"".join(encode(blob))
 
 
 def read_blob(path: FilePath) -> Array:

@@ -1,6 +1,7 @@
 """Binary weights. Layer settings in these files are never read: forks number them differently."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -8,73 +9,73 @@ from google.protobuf.message import DecodeError
 from ..errors import FormatError, UsageError
 from . import blobs, schema
 from .files import FilePath, failed_download, is_binary, replacing
+from .framing import Chunks, delimited_fields, framed
 from .schema import Message
 from .stored import StoredLayer, StoredWeights
 
 MAX_BYTES = 2**31 - 1
 
+# Field numbers: a net's name, its V1 layers and its layers; a layer's blobs.
+_NAME, _V1_LAYER, _LAYER, _BLOBS = 1, 2, 100, 7
+_LAYER_MESSAGES = {_V1_LAYER: "V1LayerParameter", _LAYER: "LayerParameter"}
+_WORTH_MAPPING = 2**20
+
 
 def read(path: FilePath) -> StoredWeights:
+    name, layers, old_syntax = b"", [], False
     try:
-        return _read(path, schema.weights())
-    except blobs.MiscountError:
-        return _read(path, schema.weights(buffers=False))
+        with Path(path).open("rb") as file:
+            for number, offset, size in list(delimited_fields(file)):
+                if number == _NAME:
+                    name = _content(file, offset, size).tobytes()
+                elif number in _LAYER_MESSAGES:
+                    content = _content(file, offset, size)
+                    layers.append(blobs.parse(_LAYER_MESSAGES[number], content, _decode_layer))
+                    old_syntax |= number == _V1_LAYER
+    except DecodeError:
+        raise _not_weights(path) from None
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+    if not layers:
+        raise _not_weights(path)
+    return StoredWeights(layers, name.decode(errors="replace"), str(path), old_syntax=old_syntax)
 
 
 def write(path: FilePath, weights: StoredWeights) -> None:
-    arrays = [
-        array
-        for layer in weights.layers
-        for blob in layer.blobs.values()
-        for array in (blob.data, blob.diff)
-        if array is not None
-    ]
-    _check_size(path, sum(array.nbytes for array in arrays))
-    net = schema.weights().NetParameter
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(net(name=weights.name.encode()).SerializeToString())
-        # Messages that follow each other merge, so only one layer is in memory at a time.
-        for layer in weights.layers:
-            part = net()
-            _encode_layer(layer, part.layer.add())
-            file.write(part.SerializeToString())
-        _check_size(path, file.tell())
-
-
-def _check_size(path: FilePath, size: int) -> None:
-    if size > MAX_BYTES:
+    chunks = framed(_NAME, [weights.name.encode()])
+    for layer in weights.layers:
+        chunks += framed(_LAYER, _encode_layer(layer))
+    if sum(map(len, chunks)) > MAX_BYTES:
         raise UsageError(f"{path}: a binary caffemodel holds at most 2 GB; save as HDF5 (.h5)")
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(chunks)
 
 
-def _encode_layer(layer: StoredLayer, message: Message) -> None:
-    if layer.message is not None:
-        definition = schema.to_bvlc(layer.message)
-        definition.ClearField("blobs")
-        # The weights view carries the fields that it does not know through unchanged.
-        message.MergeFromString(definition.SerializeToString())
-    message.name = layer.name.encode()
+def _content(file: BinaryIO, offset: int, size: int) -> memoryview:
+    if size >= _WORTH_MAPPING:
+        return np.memmap(file, np.uint8, "r", offset, size).data
+    file.seek(offset)
+    return memoryview(file.read(size))
+
+
+def _encode_layer(layer: StoredLayer) -> Chunks:
+    message = schema.to_bvlc(layer.message or schema.bvlc().LayerParameter())
+    message.ClearField("blobs")
+    message.name = layer.name
+    chunks: Chunks = [message.SerializePartialToString()]
     for index in range(len(layer.blobs)):
-        blobs.encode(layer.blobs[index], message.blobs.add())
+        chunks += framed(_BLOBS, blobs.encode(layer.blobs[index]))
+    return chunks
 
 
-def _read(path: FilePath, view: schema.View) -> StoredWeights:
-    try:
-        net = view.NetParameter.FromString(np.memmap(path, np.uint8, "r").data)
-    except (DecodeError, ValueError):  # an empty file cannot be mapped
-        raise _not_weights(path) from None
-    old = [layer.layer if layer.HasField("layer") else layer for layer in net.layers]
-    layers = [_decode_layer(path, layer) for layer in (*old, *net.layer)]
-    if not layers:
-        raise _not_weights(path)
-    return StoredWeights(layers, net.name.decode(errors="replace"), str(path))
-
-
-def _decode_layer(path: FilePath, message: Message) -> StoredLayer:
+def _decode_layer(message: Message) -> StoredLayer:
+    if "layer" in message.DESCRIPTOR.fields_by_name and message.HasField("layer"):
+        message = message.layer  # V0
     name = message.name.decode(errors="replace")
     try:
         return StoredLayer(name, dict(enumerate(map(blobs.decode, message.blobs))))
     except FormatError as error:
-        raise type(error)(f"{path}: layer {name!r}: {error}") from None
+        raise type(error)(f"layer {name!r}: {error}") from None
 
 
 def _not_weights(path: FilePath) -> FormatError:

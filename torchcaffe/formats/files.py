@@ -12,6 +12,10 @@ from ..errors import UsageError
 FilePath = str | os.PathLike[str]
 
 
+def read_text(path: FilePath) -> str:
+    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+
+
 @contextmanager
 def replacing(path: FilePath) -> Iterator[Path]:
     """Give a temporary path, which takes the place of `path` if the block succeeds."""

@@ -1,18 +1,18 @@
-"""Net definitions in protobuf's text format."""
+"""Nets and solvers in protobuf's text format."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 
 from ..errors import DefinitionError, FormatError, UnsupportedError
 from . import schema
-from .files import FilePath, failed_download, is_binary, replacing
+from .files import FilePath, failed_download, is_binary, read_text, replacing
 from .scan import UnknownField, scan
 from .schema import Message
-from .upgrade import upgrade_net
+from .upgrade import upgrade_net, upgrade_solver
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,23 @@ class Definition:
         """Where the layer at that position in the file starts; 0 for one that is not in it."""
         return 0 if origin is None else self._layer_lines[origin]
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "Definition":
+        message = type(self.message)()
+        message.CopyFrom(self.message)
+        return replace(self, message=message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As text, since the numbers of registered blocks hold in this process only.
+        fields = (self.source, self.text, self.origins, self.unknown)
+        return _unpickle, (text_format.MessageToString(self.message), *fields)
+
     @cached_property
     def _layer_lines(self) -> list[int]:
         return scan(self.text, self.message.DESCRIPTOR).layer_lines
 
 
 def read_definition(path: FilePath) -> Definition:
-    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
-    return parse_definition(text, str(path))
+    return parse_definition(read_text(path), str(path))
 
 
 def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
@@ -48,15 +57,9 @@ def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
             f"{source}: this is a binary file, not a prototxt in UTF-8; "
             "the prototxt comes first and the weights second"
         )
-    try:
-        message, unknown = _parse(text)
-    except text_format.ParseError as error:
-        # The parser's message repeats the position and the whole line.
-        reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
-        raise FormatError(f"{source}:{error.GetLine() or 1}: {reason}") from None
+    message, unknown = _parse(text, source, schema.text().NetParameter)
     if not (message.layer or message.layers or message.input):
-        solver_fields = schema.bvlc().SolverParameter.DESCRIPTOR.fields_by_name
-        if any(field.path[0] in solver_fields for field in unknown):
+        if is_solver(text):
             raise FormatError(f"{source}: this is a solver; give the net's prototxt that it names")
         raise FormatError(f"{source}: this file defines no layers; give a net's prototxt")
     try:
@@ -69,20 +72,51 @@ def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
 def write_definition(path: FilePath, definition: Definition | Message) -> None:
     """Write a Definition, or any of Caffe's messages, as a prototxt."""
     if isinstance(definition, Definition):
-        if definition.unknown:
-            lines = [f"{definition.source}:{f.line}: {f.text}" for f in definition.unknown]
-            raise UnsupportedError("writing would lose these fields:\n  " + "\n  ".join(lines))
+        _refuse_unknown(definition.source, definition.unknown)
         definition = definition.message
     with replacing(path) as temporary:
         temporary.write_text(text_format.MessageToString(definition), encoding="utf-8")
 
 
-def _parse(text: str) -> tuple[Message, list[UnknownField]]:
-    net = schema.text().NetParameter
+def is_solver(text: str) -> bool:
     try:
-        return text_format.Parse(text, net()), []
-    except text_format.ParseError:
-        found = scan(text, net.DESCRIPTOR)
-        if not found.unknown:
-            raise
-    return text_format.Parse(found.known_text, net()), found.unknown
+        message, _ = _parse(text, "", schema.text().SolverParameter)
+    except FormatError:
+        return False
+    return any(field.name != "debug_info" for field, _ in message.ListFields())  # nets have it too
+
+
+def parse_solver(text: str, source: str) -> Message:
+    """A SolverParameter in today's syntax."""
+    message, unknown = _parse(text, source, schema.text().SolverParameter)
+    _refuse_unknown(source, unknown)
+    try:
+        upgrade_solver(message)
+    except DefinitionError as error:
+        raise DefinitionError(f"{source}: {error}") from None
+    return message
+
+
+def _refuse_unknown(source: str, unknown: list[UnknownField]) -> None:
+    if unknown:
+        lines = [f"{source}:{field.line}: {field.text}" for field in unknown]
+        raise UnsupportedError("these fields would be lost:\n  " + "\n  ".join(lines))
+
+
+def _parse(text: str, source: str, kind: Any) -> tuple[Message, list[UnknownField]]:
+    try:
+        try:
+            return text_format.Parse(text, kind()), []
+        except text_format.ParseError:
+            found = scan(text, kind.DESCRIPTOR)
+            if not found.unknown:
+                raise
+        return text_format.Parse(found.known_text, kind()), found.unknown
+    except text_format.ParseError as error:
+        # The parser's message repeats the position and the whole line.
+        reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+        raise FormatError(f"{source}:{error.GetLine() or 1}: {reason}") from None
+
+
+def _unpickle(upgraded: str, *fields: Any) -> Definition:
+    return Definition(text_format.Parse(upgraded, schema.text().NetParameter()), *fields)

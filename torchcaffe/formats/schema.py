@@ -16,7 +16,6 @@ Message = Any
 _Field = descriptor_pb2.FieldDescriptorProto
 _ARRAY_FIELDS = {"data", "diff", "double_data", "double_diff"}
 _WEIGHT_FIELDS = {
-    "NetParameter": {"name", "layer", "layers"},
     "LayerParameter": {"name", "type", "blobs"},
     "V1LayerParameter": {"name", "blobs", "layer"},
     "V0LayerParameter": {"name", "blobs"},

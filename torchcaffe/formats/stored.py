@@ -20,3 +20,4 @@ class StoredWeights:
     name: str = ""  # the net's
     source: str = "the weights"  # for messages
     hdf5: bool = False
+    old_syntax: bool = False  # V0 or V1

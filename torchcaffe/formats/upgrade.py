@@ -1,4 +1,4 @@
-"""Rewrites old nets in today's syntax, in the order of Caffe's util/upgrade_proto.cpp."""
+"""Rewrites old nets and solvers in today's syntax, as in Caffe's util/upgrade_proto.cpp."""
 
 from ..errors import DefinitionError
 from .schema import Message, enum_name
@@ -19,6 +19,7 @@ _V1_SPELLINGS = {
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
     "TANH": "TanH",
 }
+_SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 _V1_PARAM_FIELDS = {
     "param": "name",
     "blob_share_mode": "share_mode",
@@ -54,6 +55,20 @@ def upgrade_net(net: Message) -> list[int | None]:
             for param in layer.param:
                 param.lr_mult = param.decay_mult = 0
     return origins
+
+
+def upgrade_solver(solver: Message) -> None:
+    """Upgrade a SolverParameter in place, with the nets that it holds."""
+    if solver.HasField("solver_type"):
+        if solver.HasField("type"):
+            raise DefinitionError("give either type or the older solver_type")
+        solver.type = _SOLVER_TYPES[solver.solver_type]
+        solver.ClearField("solver_type")
+    held = [
+        getattr(solver, name) for name in ("net_param", "train_net_param") if solver.HasField(name)
+    ]
+    for net in (*held, *solver.test_net_param):
+        upgrade_net(net)
 
 
 def _upgrade_v1(old: Message, new: Message) -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..errors import UsageError
 from . import caffemodel, hdf5
 from .files import FilePath
 from .stored import StoredLayer, StoredWeights
@@ -18,4 +19,9 @@ def write_weights(path: FilePath, weights: StoredWeights, *, as_hdf5: bool | Non
     """Write weights: as HDF5 if the name ends in .h5 or .hdf5, unless `as_hdf5` says otherwise."""
     if as_hdf5 is None:
         as_hdf5 = Path(path).suffix.lower() in (".h5", ".hdf5")
+    if not as_hdf5 and any(sorted(n.blobs) != list(range(len(n.blobs))) for n in weights.layers):
+        raise UsageError(
+            f"{path}: {weights.source} has shared blobs under their owner only; convert it with "
+            "its prototxt"
+        )
     (hdf5.write if as_hdf5 else caffemodel.write)(path, weights)

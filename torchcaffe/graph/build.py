@@ -30,6 +30,7 @@ from .splits import insert_splits
 from .state import TRAIN, Phase, State
 
 DefinitionLike = FilePath | Definition
+StoredShapes = Mapping[int | None, Mapping[int, Shape]]  # by a layer's origin and a blob's index
 
 
 def resolve(
@@ -39,13 +40,18 @@ def resolve(
     level: int = 0,
     stages: Iterable[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    stored_shapes: StoredShapes | None = None,
 ) -> Graph:
-    """Resolve as much of a net as can be. Call `check` on the result before running it."""
+    """Resolve as much of a net as can be. Call `check` on the result before running it.
+
+    With `stored_shapes`, layers whose bottoms have unknown shapes get their parameters from those.
+    """
     if not isinstance(definition, Definition):
         definition = read_definition(definition)
     state = State.of(definition.message, phase, level, stages)
     nodes = insert_splits(_select(definition, state))
-    builder = _Builder(definition, {n: _as_shape(n, s) for n, s in (input_shapes or {}).items()})
+    given = {name: _as_shape(name, sizes) for name, sizes in (input_shapes or {}).items()}
+    builder = _Builder(definition, given, stored_shapes)
     for node in nodes:
         if not node.message.HasField("phase"):
             node.message.phase = state.phase
@@ -84,11 +90,17 @@ def _select(definition: Definition, state: State) -> list[Node]:
 
 
 class _Builder:
-    def __init__(self, definition: Definition, input_shapes: Mapping[str, Shape]) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        input_shapes: Mapping[str, Shape],
+        stored_shapes: StoredShapes | None,
+    ) -> None:
         self.blobs: list[GraphBlob] = []
         self.unread: dict[str, GraphBlob] = {}
         self._by_name: dict[str, GraphBlob] = {}
         self.input_shapes = dict(input_shapes)
+        self._stored_shapes = stored_shapes
         self._params = ParamTable()
         self._has_unknown_field = {field.layer for field in definition.unknown} - {None}
         self._has_unknown_type = {f.layer for f in definition.unknown if f.path == ("type",)}
@@ -108,6 +120,8 @@ class _Builder:
                 self._shape_source(node, node.layer)
             elif None not in shapes:
                 self._set_up(node, [shape for shape in shapes if shape is not None])
+            elif self._stored_shapes is not None:
+                self._guess_params(node, self._stored_shapes.get(node.origin, {}))
         except CaffeError as error:
             node.problems.append(error)
 
@@ -174,6 +188,12 @@ class _Builder:
         node.top_shapes = [top.shape for top in node.tops if top.shape is not None]
         node.ready = len(node.top_shapes) == len(node.tops)
 
+    def _guess_params(self, node: Node, stored: Mapping[int, Shape]) -> None:
+        inline = {i: tuple(blob.shape.dim) for i, blob in enumerate(node.message.blobs)}
+        if bottoms := node.layer.guess_bottoms(stored or inline):
+            node.param_specs, node.guessed = list(node.layer.setup(*bottoms)), True
+            self._params.add(node)
+
     def _set_up(self, node: Node, shapes: list[Shape]) -> None:
         node.bottom_shapes = shapes
         node.param_specs = list(node.layer.setup(*shapes))
@@ -223,4 +243,4 @@ def _number_namesakes(nodes: list[Node]) -> None:
     for node in nodes:
         node.occurrence = holders[node.name] + unknown[node.name, node.type]
         holders[node.name] += bool(node.params)
-        unknown[node.name, node.type] += not node.ready
+        unknown[node.name, node.type] += not (node.ready or node.guessed)

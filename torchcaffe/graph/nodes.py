@@ -56,6 +56,7 @@ class Node:
     param_specs: list[Param] = field(default_factory=list)
     params: list[GraphParam] = field(default_factory=list)
     ready: bool = False  # set up, with known shapes
+    guessed: bool = False  # not ready, but its parameters are known from stored ones
     occurrence: int = 0  # how many earlier layers with parameters have this name
     problems: list[CaffeError] = field(default_factory=list)
 
@@ -80,6 +81,11 @@ class Node:
         """The bottoms that it overwrites."""
         return tuple(i for i, bottom in enumerate(self.bottoms) if bottom in self.tops[i : i + 1])
 
+    @property
+    def lacks_params(self) -> bool:
+        """Whether it may have parameters, but could not be set up."""
+        return not (self.ready or self.guessed) and type(self.layer).setup is not Layer.setup
+
     def own_lr_mult(self, index: int) -> float:
         """As this layer's `param` entry has it. Without one it is 1, for statistics too."""
         return float(self.message.param[index].lr_mult) if index < len(self.message.param) else 1.0
@@ -99,7 +105,7 @@ class Graph:
     def params(self) -> list[GraphParam]:
         return list(dict.fromkeys(param for node in self.nodes for param in node.params))
 
-    def problems(self) -> list[CaffeError]:
+    def problems(self, need_shapes: bool = True) -> list[CaffeError]:
         """Everything that keeps this net from running, each with its file and line."""
         source = self.definition.source
         by_origin = {node.origin: node for node in self.nodes if node.origin is not None}
@@ -116,7 +122,8 @@ class Graph:
                 place = f"{source}:{line}" if line else source
                 found.append((line, type(error)(f"{place}: {node.label}: {error}")))
         errors = [error for _, error in sorted(found, key=lambda item: item[0])]
-        if missing := [blob.name for blob in self.inputs if blob.name not in self.input_shapes]:
+        missing = [blob.name for blob in self.inputs if blob.name not in self.input_shapes]
+        if missing and (need_shapes or any(node.lacks_params for node in self.nodes)):
             errors.append(
                 DefinitionError(
                     f"{source}: the file does not declare the shapes of {quoted(missing)}; give "
@@ -126,9 +133,9 @@ class Graph:
             )
         return errors
 
-    def check(self) -> None:
+    def check(self, need_shapes: bool = True, quiet: bool = False) -> None:
         """Raise one error that lists every problem. If there is none, give any warnings."""
-        errors = self.problems()
+        errors = self.problems(need_shapes)
         if any(isinstance(error, UnsupportedError) for error in errors):
             raise UnsupportedError(
                 "this net cannot run:\n  " + "\n  ".join(map(str, errors)) + "\n"
@@ -137,7 +144,7 @@ class Graph:
             )
         if errors:
             raise type(errors[0])("\n".join(map(str, errors)))
-        for caution in self.cautions():
+        for caution in () if quiet else self.cautions():
             warn(caution)
 
     def cautions(self) -> list[str]:

@@ -27,12 +27,13 @@ class ParamTable:
             entry = entries[index] if index < len(entries) else type(node.message)().param.add()
             if not spec.learned and index < len(entries) and entry.lr_mult != 0:
                 raise DefinitionError(f"{spec.name} is not learned; set its lr_mult to 0")
-            if not inline:
+            if not (inline or node.guessed):
                 spec.filler.check(spec.shape)
             param = GraphParam(node, index, inline=inline[index] if inline else None)
             if entry.name:
                 param = self._named.setdefault(entry.name, param)
-                _check_sharing(node, index, param, entry)
+                if not (node.guessed or param.owner.guessed):
+                    _check_sharing(node, index, param, entry)
             self._take_multipliers(param, entry)
             if not spec.learned:
                 param.lr_mult = 0.0

@@ -26,6 +26,7 @@ class Match:
     """How a weights file meets a graph."""
 
     values: dict[GraphParam, StoredBlob] = field(default_factory=dict)
+    offered: dict[Node, StoredLayer] = field(default_factory=dict)  # whether it fits or not
     misfits: list[str] = field(default_factory=list)
     uncovered: list[str] = field(default_factory=list)  # the graph's layers
     unused: list[str] = field(default_factory=list)  # the file's
@@ -51,7 +52,8 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
             match.namesakes.append(node.name)
         if node.occurrence >= len(candidates):
             continue
-        stored = candidates[node.occurrence].blobs
+        match.offered[node] = candidates[node.occurrence]
+        stored = match.offered[node].blobs
         try:
             check_fit(node, stored, "the weights", sparse=weights.hdf5)
         except WeightsError as error:
@@ -71,7 +73,7 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
 
 
 def stored_values(
-    graph: Graph, weights: WeightsLike | None, strict: bool
+    graph: Graph, weights: WeightsLike | None, strict: bool, quiet: bool = False
 ) -> dict[GraphParam, StoredBlob]:
     """The values that a weights file has for a graph. Nothing is left out silently."""
     if weights is None:
@@ -94,9 +96,11 @@ def stored_values(
     if match.uncovered:
         text = f"the weights in {files} do not cover these layers: {quoted(match.uncovered)}"
         if strict:
-            raise WeightsError(f"{text}; without strict=True they keep their initial values")
+            raise WeightsError(
+                f"{text}; only a net with known shapes, and without `strict`, may lack them"
+            )
         warn(f"{text}; they keep their initial values")
-    if match.namesakes:
+    if match.namesakes and not quiet:
         names = quoted(dict.fromkeys(match.namesakes))
         warn(f"{files}: several layers with weights are named {names}; they are matched in order")
     if match.unused:

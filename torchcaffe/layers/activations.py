@@ -1,5 +1,7 @@
 """Activation functions."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
-from ..shapes import Shape, show
+from ..shapes import Shape, count, show
 from .base import Context, Diffs, Layer, Param, aten
 from .registry import register_layer
 
@@ -55,6 +57,9 @@ class PReLU(Layer):
     def setup(self, x: Shape) -> list[Param]:
         self._slope_shape = () if self.channel_shared else x[1:2]
         return [Param("weight", self._slope_shape, self._filler)]
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        return [(1, count(stored.get(0, ())))]
 
     def reshape(self, x: Shape) -> list[Shape]:
         if len(x) < 2 or not (self.channel_shared or x[1:2] == self._slope_shape):

@@ -1,6 +1,6 @@
 """The contract that every layer type follows. docs/extending.md explains it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -94,6 +94,8 @@ class Layer:
     shares_data = False  # the tops are views of the first input
     shares_diff: Literal["never", "from reshape", "from backward"] = "never"
     shapes_depend_on_values = False
+    unrolls_axis_0 = False  # forward loops over it, so an export fixes its size
+    carries_state = False  # from one forward to the next
 
     def __init__(self, spec: Message) -> None:
         """Read and check the settings in `spec`, a LayerParameter."""
@@ -101,6 +103,13 @@ class Layer:
     def setup(self, /, *bottoms: Any, **unused: Any) -> Sequence[Param]:
         """Called once, with the bottoms' shapes. Return the parameters."""
         return ()
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> Sequence[Shape] | None:
+        """Shapes for `setup` that would give these stored parameters, where the net declares none.
+
+        Any may be missing or wrong. The sizes that they do not settle do not matter.
+        """
+        return None
 
     def reshape(self, /, *bottoms: Any, **unused: Any) -> Sequence[Shape]:
         """Check the bottoms' shapes and return the tops'."""
@@ -146,6 +155,11 @@ class Source(Layer):
 
     def declared_shapes(self) -> Sequence[Shape] | None:
         return None
+
+
+def shape_from_axis(axis: int, sizes: Shape) -> Shape:
+    """A shape that has those sizes from `axis` on, and is 1 elsewhere."""
+    return (*[1] * axis, *sizes, *[1] * (-axis - len(sizes)))
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

@@ -1,13 +1,13 @@
 """BatchNorm."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..errors import ShapeError
 from ..formats.schema import Message, optional
-from ..shapes import Shape, show
+from ..shapes import Shape, count, show
 from .base import Context, Layer, Param, aten
 from .registry import register_layer
 from .tracing import at_least
@@ -32,6 +32,9 @@ class BatchNorm(Layer):
             Param("variance_sum", (self.channels,), learned=False),
             Param("weight_sum", (1,), learned=False),
         ]
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        return [(1, count(stored.get(0, ())))]
 
     def reshape(self, x: Shape) -> list[Shape]:
         if _channels(x) != self.channels:

@@ -1,6 +1,6 @@
 """Convolution, Deconvolution and Im2col."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, count, require_same, show
-from .base import MANY, Context, Diffs, Layer, Param, Tops, aten
+from .base import MANY, Context, Diffs, Layer, Param, Tops, aten, shape_from_axis
 from .convolution_geometry import GeometrySettings
 from .registry import register_layer
 
@@ -28,6 +28,15 @@ class _Sliding(Layer):
         self._first_shape = x
         self.geometry = self._settings.resolve(len(x) - self._axis - 1)
         return []
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        weight, axes = stored.get(0, ()), self._settings.fixed_axes()
+        if axes is None:
+            axes = len(weight) - 2 if len(weight) >= 2 else 2
+        return [shape_from_axis(self._axis, (self._channels_for((*weight, 1, 1)), *[1] * axes))]
+
+    def _channels_for(self, weight: Shape) -> int:
+        return 1
 
     def _check_rank(self, x: Shape) -> None:
         if len(x) != len(self._first_shape):
@@ -81,6 +90,9 @@ class Convolution(_Sliding):
         shape = (rows, columns // self.group, *self.geometry.kernel)
         bias = [Param("bias", (self.num_output,), self._bias_filler)] if self.bias_term else []
         return [Param("weight", shape, self._weight_filler), *bias]
+
+    def _channels_for(self, weight: Shape) -> int:
+        return self.group * (weight[0] // self.group if self._transposed else weight[1])
 
     def reshape(self, *bottoms: Shape) -> list[Shape]:
         require_same(bottoms)

@@ -87,6 +87,13 @@ class GeometrySettings:
                 "kernel, stride and dilation must be above 0; an _h field needs its _w field"
             )
 
+    def fixed_axes(self) -> int | None:
+        """The number of spatial axes, if a field has one value for each."""
+        most = max(
+            len(values) for values, _ in (self._kernel, self._stride, self._pad, self._dilation)
+        )
+        return most if most > 1 else None if self._kernel[0] else 0
+
     def resolve(self, axes: int) -> Geometry:
         if axes and not self._kernel[0]:
             raise DefinitionError("kernel_size is missing")

@@ -1,6 +1,6 @@
 """Learned linear maps: InnerProduct and Embed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +9,7 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, count, show
-from .base import Context, Diffs, Layer, Param
+from .base import Context, Diffs, Layer, Param, shape_from_axis
 from .labels import read_indices
 from .registry import register_layer
 
@@ -47,6 +47,10 @@ class InnerProduct(_LinearMap):
         self.features = count(x[canonical_axis(self.axis, x) :])
         shape = (self.num_output, self.features)
         return self._params(shape[::-1] if self.transpose else shape)
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        rows, columns = (1, 1, *stored.get(0, ()))[-2:]
+        return [shape_from_axis(self.axis, (rows if self.transpose else columns,))]
 
     def reshape(self, x: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, x)
@@ -97,6 +101,9 @@ class Embed(_LinearMap):
 
     def setup(self, x: Shape) -> list[Param]:
         return self._params((self.input_dim, self.num_output))
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        return [()]
 
     def reshape(self, x: Shape) -> list[Shape]:
         return [(*x, self.num_output)]

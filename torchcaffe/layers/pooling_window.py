@@ -30,6 +30,13 @@ class Window(NamedTuple):
             for k, s, p in zip(self.kernel, self.stride, self.pad, strict=True)
         )
 
+    def has_native_mean(self) -> bool:
+        """Runtimes disagree on the divisor of a window that has both padding and overhang."""
+        return self.is_native() and not (any(self.pad) and self.overhangs())
+
+    def overhangs(self) -> bool:
+        return self.round_up and self.stride != (1, 1)
+
     def end_pad(self, axis: int) -> int:
         """The padding after the input that makes rounding down give Caffe's size."""
         if not self.round_up:
@@ -93,8 +100,9 @@ def route_back(g: Tensor, index: Tensor, shape: Shape) -> Tensor:
 def average(x: Tensor, window: Window | None) -> Tensor:
     if window is None:
         return x.mean((2, 3), keepdim=True)
-    if window.is_native():
-        return F.avg_pool2d(x, window.kernel, window.stride, window.pad, window.round_up)
+    if window.has_native_mean():
+        kernel, stride, pad, _ = window
+        return F.avg_pool2d(x, kernel, stride, pad, window.overhangs(), count_include_pad=any(pad))
     y = F.avg_pool2d(window.padded(x, 0), window.kernel, window.stride)
     return y * _overhang_factor(y, window, x.shape)
 
@@ -103,7 +111,7 @@ def average_backward(g: Tensor, window: Window | None, shape: Shape) -> Tensor:
     if window is None:
         return (g / (shape[2] * shape[3])).expand(shape)
     kernel, stride, pad, round_up = window
-    if window.is_native():
+    if window.has_native_mean():
         x = g.new_empty(shape)
         return aten.avg_pool2d_backward(g, x, kernel, stride, pad, round_up, True, None)
     x = g.new_empty(*shape[:2], *[pad[i] + shape[2 + i] + window.end_pad(i) for i in (0, 1)])

@@ -1,6 +1,6 @@
 """LSTM, RNN and LSTMUnit. The first two have the arithmetic of Caffe's unrolled nets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ class _Recurrent(Layer):
     writes_all_diffs = True
     refused_bottoms = unforced_bottoms = (1,)
     constant_tops = (1, 2)
+    unrolls_axis_0 = True
     _state_count: int
     _gate_count: int
 
@@ -32,6 +33,7 @@ class _Recurrent(Layer):
         settings = spec.recurrent_param
         self.num_output: int = settings.num_output
         self.expose_hidden: bool = settings.expose_hidden
+        self.carries_state = not self.expose_hidden
         if not self.num_output:
             raise DefinitionError("num_output must be above 0")
         exposed = self._state_count * self.expose_hidden
@@ -52,6 +54,10 @@ class _Recurrent(Layer):
             *([static] if self._has_static else []),
             Param("weight_h", (width, self.num_output), self._weight_filler),
         ]
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        features, static_features = (count(stored.get(index, ())[-1:]) for index in (0, 2))
+        return [(1, 1, features), (1, 1), (1, static_features)]
 
     def reshape(self, x: Shape, cont: Shape, *others: Shape) -> list[Shape]:
         if len(x) < 2 or cont != x[:2]:

@@ -1,5 +1,7 @@
 """Scale and Bias."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, show
-from .base import Context, Diffs, Layer, Param
+from .base import Context, Diffs, Layer, Param, shape_from_axis
 from .registry import register_layer
 
 
@@ -16,7 +18,8 @@ class _Broadcast(Layer):
 
     bottom_count = (1, 2)
 
-    def _read(self, settings: Message) -> None:
+    def _read(self, spec: Message, settings: Message) -> None:
+        self._has_operand = len(spec.bottom) == 2
         self.axis: int = settings.axis
         self.num_axes: int = settings.num_axes
         self._learned_shape: Shape | None = None
@@ -29,6 +32,12 @@ class _Broadcast(Layer):
             raise ShapeError(f"{num_axes} axes from axis {axis} on do not fit in {show(x)}")
         self._learned_shape = x[axis:] if num_axes == -1 else x[axis : axis + num_axes]
         return self._learned_shape
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        operand = stored.get(0, (1,))
+        if self.num_axes >= 0 and not self._has_operand:
+            operand = (*[1] * self.num_axes, *operand)[len(operand) :]
+        return [shape_from_axis(self.axis, operand or (1,)), operand][: 1 + self._has_operand]
 
     def reshape(self, x: Shape, *operands: Shape) -> list[Shape]:
         if operands and self._learned_shape not in (None, operands[0]):
@@ -66,7 +75,7 @@ class Scale(_Broadcast):
 
     def __init__(self, spec: Message) -> None:
         settings = spec.scale_param
-        self._read(settings)
+        self._read(spec, settings)
         self.bias_term: bool = settings.bias_term
         given = settings.HasField("filler")
         self._filler = Filler.from_message(settings.filler) if given else Filler(value=1)
@@ -101,7 +110,7 @@ class Bias(_Broadcast):
     """Adds a learned bias or a second bottom."""
 
     def __init__(self, spec: Message) -> None:
-        self._read(spec.bias_param)
+        self._read(spec, spec.bias_param)
         self._filler = Filler.from_message(spec.bias_param.filler)
 
     def setup(self, x: Shape, bias: Shape | None = None) -> list[Param]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import CaffeError
+from ..formats.schema import to_bvlc
 from ..graph import Node
 from ..layers import Context, Source
 from ..layers.base import as_tuple
@@ -29,6 +30,7 @@ class LayerModule(nn.Module):
         self.layer = node.layer
         self.name = node.name
         self._label = f"{source}: {node.label}"
+        self._spec = self.spec_of(node)
         self._fixed_training = node.training
         self._in_place, self._late = node.in_place, late
         self._params = [(spec.name, spec.shape) for spec in node.param_specs]
@@ -41,6 +43,13 @@ class LayerModule(nn.Module):
                 self.register_buffer(spec.name, tensor)
         if isinstance(node.layer, Source):
             self.register_buffer("_like", like.clone(), persistent=False)  # follows .to()
+
+    @staticmethod
+    def spec_of(node: Node) -> bytes:
+        """The layer's definition, from which a converter can write it again."""
+        message = to_bvlc(node.message)
+        message.ClearField("blobs")
+        return message.SerializePartialToString()
 
     def forward(
         self, *bottoms: Tensor, probes: list[Tensor] | None = None

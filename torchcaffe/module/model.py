@@ -1,7 +1,8 @@
 """A Caffe net as an nn.Module."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,13 @@ from torch import Tensor, nn
 from ..blob import to_tensor
 from ..devices import Device, usable_device
 from ..errors import UsageError, quoted, warn
-from ..graph import DefinitionLike, Graph, GraphParam, Node, Phase, prune, resolve
-from ..graph.nodes import AUTOMATIC
+from ..graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from ..graph.weights import WeightsLike, initial_tensor, stored_values
 from ..layers.base import as_tuple
-from .keys import module_keys
 from .layer import LayerModule
 from .overwrites import deliver, overwrite
 from .plan import plan_steps
+from .selection import Selection
 from .signature import with_signature
 
 
@@ -42,25 +42,15 @@ def load(
     cover start from their fillers, with a warning, or with `strict` an error.
     """
     like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
-    graph = resolve(prototxt, phase=phase, level=level, stages=stages, input_shapes=input_shapes)
-    keys = layer_keys(graph)
-    if outputs is None:
-        graph = _with_unnamed_losses(graph)
-    else:
-        graph = prune(graph, [outputs] if isinstance(outputs, str) else list(outputs))
+    selection = Selection.of(prototxt, outputs, input_shapes, phase, level, stages)
+    graph, keys = selection.resolve()
     graph.check()
     _warn_of_propagate_down(graph)
     stored = stored_values(graph, weights, strict)
-    tensors = {}
-    for param in graph.params:
-        tensor = initial_tensor(param, stored.pop(param, None), dtype, like.device)
-        tensors[param] = nn.Parameter(tensor, param.lr_mult != 0) if param.spec.learned else tensor
-    return CaffeModule(graph, keys, tensors, like).train(graph.state.training)
-
-
-def layer_keys(graph: Graph) -> dict[Node, str]:
-    """The submodules' names. Take them before pruning, so that `outputs` does not change them."""
-    return module_keys([node for node in graph.nodes if not (node.inserted or node.is_input)])
+    tensors = {p: initial_tensor(p, stored.pop(p, None), dtype, like.device) for p in graph.params}
+    model = CaffeModule(selection, graph, keys, tensors, like).train(graph.state.training)
+    model._files = [Path(f).resolve() for f in (prototxt, weights) if isinstance(f, str | PathLike)]
+    return model
 
 
 class CaffeModule(nn.Module):
@@ -72,6 +62,7 @@ class CaffeModule(nn.Module):
 
     def __init__(
         self,
+        selection: Selection,
         graph: Graph,
         keys: Mapping[Node, str],
         tensors: Mapping[GraphParam, Tensor],
@@ -83,12 +74,17 @@ class CaffeModule(nn.Module):
         self.output_names = [blob.name for blob in graph.outputs]
         self.input_shapes = {name: graph.input_shapes[name] for name in self.input_names}
         self.loss_weights = {b.name: b.loss_weight for b in graph.outputs if b.loss_weight}
-        self._source = graph.definition.source
+        self._selection, self._source = selection, selection.source
+        self._files: list[Path] = []  # what it was loaded from, which no converter overwrites
         self.__class__ = with_signature(CaffeModule, self.input_names)
 
         slots = {blob: slot for slot, blob in enumerate(graph.blobs)}
         self._input_slots = [slots[blob] for blob in graph.inputs]
         self._output_slots = [slots[blob] for blob in graph.outputs]
+        tensors = {
+            param: nn.Parameter(tensor, param.lr_mult != 0) if param.spec.learned else tensor
+            for param, tensor in tensors.items()
+        }
         steps = plan_steps(graph, keys, slots)
         self._steps = list(steps.values())
         for node, step in steps.items():
@@ -187,20 +183,6 @@ class CaffeModule(nn.Module):
 def _blank(input_names: Sequence[str]) -> Any:
     """What pickle and deepcopy fill."""
     return object.__new__(with_signature(CaffeModule, input_names))
-
-
-def _with_unnamed_losses(graph: Graph) -> Graph:
-    """A loss without a top is no output in Caffe. Here it is one, under its layer's name."""
-    outputs, taken = list(graph.outputs), {blob.name for blob in graph.blobs}
-    for node in graph.nodes:
-        if node.tops and node.tops[0].name == AUTOMATIC and not node.message.top:
-            name = node.name
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            node.tops[0].name = name
-            outputs.append(node.tops[0])
-    return replace(graph, outputs=outputs)
 
 
 def _warn_of_propagate_down(graph: Graph) -> None:

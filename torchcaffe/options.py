@@ -1,9 +1,10 @@
-"""Options that several commands take."""
+"""Command-line options that several commands take."""
 
 import argparse
 from typing import Any
 
-from ..shapes import Shape
+from .errors import UsageError
+from .shapes import Shape
 
 
 def add_net_options(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +32,16 @@ def net_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def printable(text: str) -> str:
-    """Text from a user's file, with nothing in it that a terminal would obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def add_output(parser: argparse.ArgumentParser, what: str) -> None:
+    """An output, by position as in Caffe's tools, or after -o."""
+    parser.add_argument("destination", nargs="?", metavar="output", help=what)
+    parser.add_argument("-o", "--output", help="the same, as an option")
+
+
+def chosen_output(args: argparse.Namespace) -> str:
+    if bool(args.destination) == bool(args.output):
+        raise UsageError("give one output file")
+    return args.destination or args.output
 
 
 def _named_shape(text: str) -> tuple[str, Shape]:

@@ -1,0 +1,1 @@
+"""The commands that convert. `torchcaffe.cli` imports each when it is called."""

@@ -1,0 +1,54 @@
+"""`torchcaffe convert`."""
+
+import argparse
+from pathlib import Path
+
+from torchcaffe.errors import UsageError
+from torchcaffe.options import add_net_options, net_options
+
+from .. import files, mean
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prototxt", help="a net's definition, or a mean file")
+    parser.add_argument("weights", nargs="?", help="a caffemodel, HDF5, .pt or .safetensors file")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        help="its extension picks the format: .pt, .safetensors, .caffemodel, .h5, .onnx or .pt2; "
+        "for a mean file, .npy or .binaryproto",
+    )
+    parser.add_argument(
+        "--blob",
+        action="append",
+        metavar="NAME",
+        help="convert only what this blob needs, and make it an output; repeat for several",
+    )
+    parser.add_argument(
+        "--free-size", action="store_true", help="leave height and width free in .onnx and .pt2"
+    )
+    parser.add_argument("--strict", action="store_true", help="fail if a layer gets no weights")
+    parser.add_argument("--no-verify", action="store_true", help="skip the check of the result")
+    add_net_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    verify = not args.no_verify
+    if Path(args.output).suffix.lower() in mean.SUFFIXES:
+        if args.weights:
+            raise UsageError(f"{args.output}: only a mean file converts to this; give it alone")
+        check = mean.convert_mean(args.prototxt, args.output, verify=verify)
+    else:
+        check = files.convert(
+            args.prototxt,
+            args.weights,
+            args.output,
+            outputs=args.blob,
+            free_size=args.free_size,
+            strict=args.strict,
+            verify=verify,
+            **net_options(args),
+        )
+    print(f"wrote {args.output}; {check or 'not checked'}")
+    return 0

@@ -1,0 +1,141 @@
+"""A loaded Caffe model to ONNX and to .pt2, through torch.export."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted, warn
+from torchcaffe.extras import require
+from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
+from torchcaffe.module import CaffeModule
+
+from . import onnx_graph
+from .check import Check, compare, describe, random_inputs, repeatable, worst
+from .free_sizes import FreeSizes, choose_sizes
+from .running import layers_of, run, working_copy
+
+Runner = Callable[[list[Tensor]], Sequence[Any]]
+
+
+def to_onnx(
+    model: CaffeModule, output: FilePath, *, free_size: bool = False, verify: bool = True
+) -> Check | None:
+    """Write a model from `load` as ONNX. The batch is free; with `free_size`, so is the size."""
+    require("onnxscript", "onnx")
+    runtime = require("onnxruntime", "onnx") if verify else None
+    model, sizes, program = _export(model, output, free_size)
+    with replacing(output) as temporary:
+        with _explaining(model, "ONNX"):
+            onnx_graph.write(temporary, program, model, sizes)
+        if runtime is None:
+            return None
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # errors reach us as exceptions
+        with _explaining(model, "ONNX"):
+            session = runtime.InferenceSession(str(temporary), options, ["CPUExecutionProvider"])
+        used = {value.name for value in session.get_inputs()}
+
+        def runner(inputs: list[Tensor]) -> Sequence[Any]:
+            named = zip(model.input_names, inputs, strict=True)
+            return session.run(None, {name: x.numpy() for name, x in named if name in used})
+
+        return _verify(model, output, sizes, runner)
+
+
+def to_pt2(
+    model: CaffeModule, output: FilePath, *, free_size: bool = False, verify: bool = True
+) -> Check | None:
+    """Write a model from `load` for `torch.export.load`. Sizes are free as in `to_onnx`."""
+    model, sizes, program = _export(model, output, free_size)
+    program.example_inputs = None
+    with replacing(output) as temporary:
+        with _explaining(model, ".pt2"), temporary.open("wb") as file:
+            torch.export.save(program, file)
+        if not verify:
+            return None
+        with _explaining(model, ".pt2"), temporary.open("rb") as file:
+            loaded = torch.export.load(file).module()
+        return _verify(model, output, sizes, lambda inputs: tree_leaves(loaded(*inputs)))
+
+
+def _export(
+    model: CaffeModule, output: FilePath, free_size: bool
+) -> tuple[CaffeModule, FreeSizes, ExportedProgram]:
+    if not isinstance(model, CaffeModule):
+        raise UsageError("give a model from torchcaffe.load; torch exports other modules itself")
+    refuse_overwriting(output, model._files)
+    model = working_copy(model)
+    if stateful := [layer.name for layer in layers_of(model) if layer.layer.carries_state]:
+        warn(
+            f"{model._selection.source}: in the export, {quoted(stateful)} will start each call "
+            "from a zero state; set expose_hidden to carry it yourself"
+        )
+    sizes = choose_sizes(model, free_size)
+    free = [
+        {axis: Dim.DYNAMIC for axis in range(len(shape)) if (name, axis) in sizes.names}
+        for name, shape in sizes.traced.items()
+    ]
+    inputs = tuple(
+        torch.empty(shape, dtype=torch.float32, device="cpu") for shape in sizes.traced.values()
+    )
+    with _explaining(model, "a graph with these sizes free"), torch.no_grad():
+        program = torch.export.export(model, inputs, dynamic_shapes=tuple(free) or None)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    return model, sizes, program
+
+
+def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runner) -> Check:
+    checks = []
+    for shapes in sizes.checked:
+        inputs = random_inputs(shapes)
+        with repeatable():
+            want = run(model, inputs)
+        with repeatable(), _explaining(model, f"a graph that runs on {describe(shapes)}"):
+            got = runner(inputs)
+        checks.append(compare(output, describe(shapes), want, got, _discrete_outputs(model)))
+    return worst(checks)
+
+
+def _discrete_outputs(model: CaffeModule) -> list[str]:
+    types = {
+        slot: getattr(getattr(model, step.key), "_get_name")()  # noqa: B009
+        for step in model._steps
+        if step.key is not None
+        for slot in step.tops
+    }
+    outputs = zip(model.output_names, model._output_slots, strict=True)
+    return [name for name, slot in outputs if types.get(slot) in ("ArgMax", "Threshold")]
+
+
+@contextmanager
+def _explaining(model: CaffeModule, target: str) -> Iterator[None]:
+    """Turns the failures of exporters and runtimes into ours, and hides their chatter."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (CaffeError, OSError):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = " ".join(str(cause).split())[:500]
+        raise ConversionError(
+            f"{model._selection.source}: this net could not be written as {target}: {reason}"
+        ) from error
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

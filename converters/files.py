@@ -1,0 +1,43 @@
+"""From a model's files to one file, whose extension picks the format."""
+
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from torchcaffe.errors import UsageError
+from torchcaffe.formats.files import FilePath, refuse_overwriting
+from torchcaffe.graph import DefinitionLike
+from torchcaffe.module.selection import Selection
+
+from . import state_files
+from .check import Check
+from .exports import to_onnx, to_pt2
+from .weights import CAFFE_SUFFIXES, NetOptions, convert_weights, read
+
+_EXPORTS = {".onnx": to_onnx, ".pt2": to_pt2}
+SUFFIXES = (*state_files.SUFFIXES, *CAFFE_SUFFIXES, *_EXPORTS)
+
+
+def convert(
+    prototxt: DefinitionLike,
+    weights: FilePath | None,
+    output: FilePath,
+    *,
+    free_size: bool = False,
+    strict: bool = False,
+    verify: bool = True,
+    **options: Unpack[NetOptions],
+) -> Check | None:
+    """What `torchcaffe convert` does. `weights` is a caffemodel, HDF5, .pt or .safetensors file."""
+    suffix = Path(output).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UsageError(f"{output}: the extension picks the format; use {', '.join(SUFFIXES)}")
+    if free_size and suffix not in _EXPORTS:
+        raise UsageError(f"{output}: free sizes apply only to {' and '.join(_EXPORTS)}")
+    selection = Selection.of(prototxt, **options)
+    if suffix not in _EXPORTS:
+        return convert_weights(selection, weights, output, strict, verify)
+    refuse_overwriting(output, [selection.source, weights])
+    selection.resolve()[0].check(quiet=True)  # an export needs the input shapes
+    model = read(selection, weights, strict).module()
+    return _EXPORTS[suffix](model, output, free_size=free_size, verify=verify)

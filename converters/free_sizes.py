@@ -1,0 +1,68 @@
+"""Chooses the axes that an export leaves free, and the sizes to trace it and check it at."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchcaffe.errors import ConversionError, warn
+from torchcaffe.module import CaffeModule
+
+from .check import describe
+from .running import Shapes, batch_axes, resized, size_test
+
+Axis = tuple[str, int]
+
+# Odd steps come first, so that the second size has the other parity wherever the net allows one.
+_STEPS = (*range(1, 32, 2), 2, 4, 8, 16, 32, 64)
+
+
+@dataclass
+class FreeSizes:
+    names: dict[Axis, str]  # "batch", "height" or "width"
+    traced: Shapes
+    checked: list[Shapes]
+
+
+def choose_sizes(model: CaffeModule, free_size: bool) -> FreeSizes:
+    declared, takes = dict(model.input_shapes), size_test(model)
+    sizes = _free_batch(declared, takes)
+    if not sizes.names and declared:
+        warn(f"{model._selection.source}: the net takes no other batch size, so it stays fixed")
+    if free_size:
+        _free_height_and_width(sizes, takes, model._selection.source)
+    return sizes
+
+
+def _free_batch(declared: Shapes, takes: Callable[[Shapes], bool]) -> FreeSizes:
+    for axis in (0, 1):  # a sequence has its batch on axis 1
+        axes = batch_axes(declared, axis)
+        if not axes or (axis == 1 and not any(len(shape) == 2 for shape in declared.values())):
+            continue
+        size = declared[axes[0][0]][axis]
+        for batches in ((1, 2, 3), (size, 2 * size, 3 * size)):
+            first, second, third = (resized(declared, dict.fromkeys(axes, n)) for n in batches)
+            if takes(first) and takes(second) and takes(third):
+                return FreeSizes(dict.fromkeys(axes, "batch"), third, [first, second])
+    return FreeSizes({}, declared, [declared])
+
+
+def _free_height_and_width(sizes: FreeSizes, takes: Callable[[Shapes], bool], source: str) -> None:
+    base = sizes.checked[-1]
+    pictures = [name for name, shape in base.items() if len(shape) >= 4 and shape[-2:] != (1, 1)]
+    pictures = [name for name in pictures if base[name][-2:] == base[pictures[0]][-2:]]
+
+    def grown(shapes: Shapes, steps: tuple[int, int]) -> Shapes:
+        axes = [(name, len(base[name]) - 2 + i, steps[i]) for name in pictures for i in (0, 1)]
+        return resized(shapes, {(name, axis): base[name][axis] + step for name, axis, step in axes})
+
+    step = next((n for n in _STEPS if pictures and takes(grown(base, (n, n)))), None)
+    if step is None:
+        raise ConversionError(
+            f"{source}: the net takes no other height and width than those of {describe(base)}, as "
+            "happens with InnerProduct or Reshape; export it without free sizes"
+        )
+    for name in pictures:
+        sizes.names |= {(name, len(base[name]) - 2): "height", (name, len(base[name]) - 1): "width"}
+    # Traced well above the declared size, since torch fixes any size that it sees as 1.
+    far = [grown(sizes.traced, steps) for steps in ((64, 128), (step, step))]
+    sizes.traced = next(filter(takes, far), far[-1])
+    sizes.checked = [sizes.checked[0], grown(base, (step, step))]

@@ -1,0 +1,141 @@
+"""Modules that came from Caffe go back as the layers that they were."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from torchcaffe.formats import StoredWeights, schema
+from torchcaffe.formats.schema import Message
+from torchcaffe.graph import Node
+from torchcaffe.graph.weights import to_stored
+from torchcaffe.layers import Layer
+from torchcaffe.layers.activations import Clip, Swish
+from torchcaffe.layers.pooling import Pooling
+from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.shapes import Shape
+
+from ..running import layers_of
+from .arithmetic import clamp, swish
+from .draft import Blob, Draft, Inexpressible
+from .pooling import pool_planes
+
+
+def unchanged_net(
+    model: nn.Module, shapes: Sequence[Shape]
+) -> tuple[Message, StoredWeights] | None:
+    """The model's own definition and its present weights, if that is all that it is."""
+    if not isinstance(model, CaffeModule) or len(shapes) != len(model.input_names):
+        return None
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return None
+    graph, keys = model._selection.resolve()
+    tensors: dict[object, Tensor] = {}
+    for node in (node for node in graph.nodes if node in keys):
+        module = getattr(model, keys[node])
+        if type(module) is not LayerModule or module._spec != LayerModule.spec_of(node):
+            return None
+        if not _in_caffe_1_0(node.layer):
+            return None
+        for param, spec in zip(node.params, node.param_specs, strict=True):
+            tensor = getattr(module, spec.name)
+            if tensors.setdefault(param, tensor) is not tensor or tensor.shape != param.spec.shape:
+                return None
+
+    source = graph.definition
+    net = schema.bvlc().NetParameter(name=source.message.name)
+    if source.message.force_backward:
+        net.force_backward = True
+    originals = dict(zip(source.origins, source.message.layer, strict=True))
+    by_name = dict(zip(model.input_names, shapes, strict=True))
+    for node in graph.nodes:
+        if node.is_input:
+            net.layer.extend(_input_layer(node, by_name))
+        elif not node.inserted:
+            net.layer.append(_without(originals[node.origin], "include", "exclude"))
+    return net, to_stored(graph, lambda param: tensors[param].float())
+
+
+def _input_layer(node: Node, shapes: Mapping[str, Shape]) -> list[Message]:
+    tops = [top.name for top in node.tops if top.name in shapes]
+    settings = {"shape": [{"dim": shapes[name]} for name in tops]}
+    layer = schema.bvlc().LayerParameter(
+        name=node.name, type="Input", top=tops, input_param=settings
+    )
+    return [layer] if tops else []
+
+
+def _without(message: Message, *fields: str) -> Message:
+    copy = schema.to_bvlc(message)
+    for name in ("blobs", *fields):
+        copy.ClearField(name)
+    if copy.pooling_param.HasField("round_mode"):  # CEIL here, and unknown to Caffe 1.0
+        copy.pooling_param.ClearField("round_mode")
+    return copy
+
+
+def _in_caffe_1_0(layer: Layer) -> bool:
+    if isinstance(layer, Pooling):
+        return layer.window is None or layer.window.round_up
+    built_in = type(layer).__module__.rpartition(".")[0] == "torchcaffe.layers"
+    return built_in and not isinstance(layer, Clip | Swish)
+
+
+@torch.library.custom_op("torchcaffe::layer", mutates_args=())
+def _stand_in(
+    bottoms: list[Tensor], index: int, ranks: list[int], sizes: list[int]
+) -> list[Tensor]:
+    """Stands for a Caffe layer while a module is traced. Its tops' shapes are in the last two."""
+    return _empty_tops(bottoms, index, ranks, sizes)
+
+
+@_stand_in.register_fake
+def _empty_tops(
+    bottoms: list[Tensor], index: int, ranks: list[int], sizes: list[int]
+) -> list[Tensor]:
+    ends = accumulate(ranks)
+    return [
+        bottoms[0].new_empty(sizes[end - rank : end]) for rank, end in zip(ranks, ends, strict=True)
+    ]
+
+
+@contextmanager
+def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
+    """While this lasts, each Caffe layer in the model traces as one `torchcaffe::layer` call."""
+    layers = [m for m in layers_of(model) if m.layer.bottom_count[1] and m.layer.top_count[1]]
+
+    def forward(index: int, *bottoms: Tensor, probes: object = None) -> object:
+        shapes = layers[index].layer.reshape(*(tuple(bottom.shape) for bottom in bottoms))
+        sizes = [size for shape in shapes for size in shape]
+        tops = _stand_in(list(bottoms), index, [len(shape) for shape in shapes], sizes)
+        return tops[0] if len(tops) == 1 else tuple(tops)
+
+    try:
+        for index, layer in enumerate(layers):
+            vars(layer)["forward"] = partial(forward, index)
+        yield layers
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def add_layer(net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor]) -> list[Blob]:
+    layer, blobs = module.layer, [net.blob(bottom) for bottom in bottoms]
+    shapes = layer.reshape(*(blob.shape for blob in blobs))
+    if _in_caffe_1_0(layer):
+        wiring = ("name", "bottom", "top", "include", "exclude", "loss_weight")
+        message = _without(schema.bvlc().LayerParameter.FromString(module._spec), *wiring)
+        if module._fixed_training is None:
+            message.ClearField("phase")
+        weights = [getattr(module, name).reshape(shape) for name, shape in module._params]
+        return net.add_message(message, blobs, shapes, weights, main=True)
+    if isinstance(layer, Clip):
+        return [clamp(net, blobs[0], layer.min, max(layer.min, layer.max))]
+    if isinstance(layer, Swish):
+        return [swish(net, blobs[0], layer.beta)]
+    if isinstance(layer, Pooling) and layer.window and len(shapes) == 1:
+        return [pool_planes(net, blobs[0], layer.pool, layer.window, shapes[0][2:])]
+    raise Inexpressible(f"this {layer.type} layer is not in Caffe 1.0")

@@ -1,0 +1,85 @@
+"""Turns an exported program into an ONNX file with plain operators and Caffe's names."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from torchcaffe.errors import ConversionError
+from torchcaffe.extras import require
+from torchcaffe.module import CaffeModule
+
+from .free_sizes import FreeSizes
+
+aten = torch.ops.aten
+
+OPSET = 18
+_MAX_BYTES = 2**31 - 2**20
+
+
+def write(path: Path, program: ExportedProgram, model: CaffeModule, sizes: FreeSizes) -> None:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
+        raise ConversionError(f"{model._selection.source}: an ONNX file holds 2 GB; write a .pt2")
+    _simplify(program)
+    result = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False)
+    assert result is not None
+    _name_axes(result.model.graph, model, sizes)
+    _name_blobs(result.model.graph, model)
+    result.model.graph.name = model._selection.definition.message.name or "net"
+    require("onnxscript.ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(result.model)
+    require("onnx", "onnx").save(result.model_proto, str(path), format="protobuf")
+
+
+def _simplify(program: ExportedProgram) -> None:
+    """Leave MaxPool and Relu bare, as runtimes fuse them. They differ only on NaN and infinity."""
+    for node in list(program.graph.nodes):
+        if node.target == aten.sort.stable:  # which the exporter lacks; ONNX's TopK is stable
+            options = (node.kwargs.get("dim", -1), node.kwargs.get("descending", False))
+            node.target, node.args, node.kwargs = aten.sort.default, (node.args[0], *options), {}
+        if node.target == aten.leaky_relu.default and node.args[1:] == (0,):
+            node.target, node.args = aten.relu.default, node.args[:1]
+        adds_zero = node.target == aten.add_.Tensor and node.args[1] == 0
+        if adds_zero or node.target == aten.nan_to_num.default:
+            with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+                node.replace_all_uses_with(node.args[0])
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
+
+
+def _name_axes(graph: Any, model: CaffeModule, sizes: FreeSizes) -> None:
+    """Call the free axes batch, height and width, and drop the formulas of all other sizes."""
+    ir = require("onnxscript.ir", "onnx")
+    symbols = {
+        str(value.shape[axis]): sizes.names[name, axis]
+        for name, value in zip(model.input_names, graph.inputs, strict=True)
+        for axis in range(len(value.shape))
+        if (name, axis) in sizes.names
+    }
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if value.shape is not None:
+            dims = [dim if isinstance(dim, int) else symbols.get(str(dim)) for dim in value.shape]
+            value.shape = ir.Shape(dims)
+
+
+def _name_blobs(graph: Any, model: CaffeModule) -> None:
+    # ONNX names a value once, so an output that is also an input cannot keep its name.
+    names, taken = list(model.input_names), {*model.input_names, *model.output_names}
+    for name in model.output_names:
+        names.append(_fresh(f"{name}_out", taken) if name in model.input_names else name)
+    ends = [*graph.inputs, *graph.outputs]
+    inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    wanted, is_end = set(names), set(map(id, ends))
+    taken |= {value.name for value in inner}
+    for value in inner:
+        if id(value) not in is_end and value.name in wanted:
+            value.name = _fresh(value.name, taken)
+    for value, name in zip(ends, names, strict=True):
+        value.name = name
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

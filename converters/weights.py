@@ -1,0 +1,245 @@
+"""Caffe's weights to and from state_dicts, bit for bit."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from torchcaffe.errors import UsageError, WeightsError, quoted, warn
+from torchcaffe.formats import (
+    StoredWeights,
+    read_weights,
+    write_weights,
+)
+from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
+from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
+from torchcaffe.graph.build import StoredShapes
+from torchcaffe.graph.weights import initial_tensor, match_weights, stored_values, to_stored
+from torchcaffe.module import CaffeModule
+from torchcaffe.module.selection import Selection
+from torchcaffe.shapes import Shape, show
+
+from . import state_files
+from .check import Check, compare, describe, mismatch, random_inputs, repeatable
+from .running import run, small_batch
+
+Source = FilePath | StoredWeights | Mapping[str, Any] | None
+
+CAFFE_SUFFIXES = (".caffemodel", ".h5", ".hdf5")
+
+
+class NetOptions(TypedDict, total=False):
+    """The options of `load` that choose a net."""
+
+    outputs: str | Sequence[str] | None
+    input_shapes: Mapping[str, Sequence[int]] | None
+    phase: Phase
+    level: int
+    stages: Iterable[str] | None
+
+
+@dataclass
+class Weights:
+    """A net's parameters, as float32 tensors on the CPU."""
+
+    selection: Selection
+    graph: Graph
+    keys: Mapping[Node, str]
+    tensors: dict[GraphParam, Tensor]
+
+    @property
+    def runnable(self) -> bool:
+        return all(blob.name in self.graph.input_shapes for blob in self.graph.inputs)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        entries = _entries(self.graph, self.keys)
+        return {key: self.tensors[node.params[index]] for key, (node, index) in entries.items()}
+
+    def module(self) -> CaffeModule:
+        # Statistics are copied, because a forward may update them.
+        tensors = {p: t if p.spec.learned else t.clone() for p, t in self.tensors.items()}
+        like = torch.empty(0, dtype=torch.float32, device="cpu")
+        return CaffeModule(self.selection, self.graph, self.keys, tensors, like).eval()
+
+    def write(self, path: Path) -> None:
+        if path.suffix.lower() in state_files.SUFFIXES:
+            state_files.write(path, self.state_dict())
+        else:
+            write_weights(path, to_stored(self.graph, self.tensors.__getitem__))
+
+    def digests(self) -> dict[str, bytes]:
+        return {key: hashlib.sha1(t.numpy().data).digest() for key, t in self.state_dict().items()}
+
+
+def to_state_dict(
+    prototxt: DefinitionLike,
+    weights: Source = None,
+    *,
+    strict: bool = False,
+    **options: Unpack[NetOptions],
+) -> dict[str, Tensor]:
+    """The weights under the keys of `load(...).state_dict()`. Input shapes are not needed."""
+    return read(Selection.of(prototxt, **options), weights, strict).state_dict()
+
+
+def from_state_dict(
+    prototxt: DefinitionLike,
+    state: Mapping[str, Any] | FilePath,
+    output: FilePath,
+    *,
+    verify: bool = True,
+    **options: Unpack[NetOptions],
+) -> Check | None:
+    """Write a state_dict as a caffemodel, or as HDF5 if `output` ends in .h5 or .hdf5.
+
+    Give the options that the model was loaded with, `outputs` among them.
+    """
+    if Path(output).suffix.lower() in state_files.SUFFIXES:
+        raise UsageError(f"{output}: from_state_dict writes Caffe's formats; name it .caffemodel")
+    return convert_weights(Selection.of(prototxt, **options), state, output, True, verify)
+
+
+def convert_weights(
+    selection: Selection, source: Source, output: FilePath, strict: bool, verify: bool
+) -> Check | None:
+    inputs = [selection.source, source if isinstance(source, str | os.PathLike) else None]
+    refuse_overwriting(output, inputs)
+    weights = read(selection, source, strict)
+    with replacing(output) as temporary:
+        weights.write(temporary)
+        if not verify:
+            return None
+        digests, results, shapes = weights.digests(), {}, None
+        if weights.runnable:
+            shapes = small_batch(weights.module())
+            results = _results(weights, shapes)
+        del weights  # so that one copy is in memory at a time
+
+        written = read(selection, temporary, strict=True, quiet=True)
+        if changed := [key for key, digest in written.digests().items() if digest != digests[key]]:
+            raise mismatch(output, f"{quoted(changed)} changed")
+        compared = f"{len(digests)} blobs, bit for bit"
+        if shapes is None:
+            return Check(compared)
+        got = list(_results(written, shapes).values())
+        return compare(output, f"{compared}, and a run on {describe(shapes)}", results, got)
+
+
+def read(selection: Selection, source: Source, strict: bool, quiet: bool = False) -> Weights:
+    """Read weights of any kind for a net."""
+    if isinstance(source, str | os.PathLike) and state_files.kind_of(source):
+        return _from_state(selection, state_files.read(source), str(source), quiet)
+    if isinstance(source, str | os.PathLike):
+        source = read_weights(source)
+    if source is not None and not isinstance(source, StoredWeights):
+        return _from_state(selection, source, "the state_dict", quiet)
+
+    graph, keys = selection.resolve(stored_shapes=None if source is None else {})
+    if source is not None and any(node.guessed for node in graph.nodes):
+        found = {
+            (node, index): blob.data.shape
+            for node, layer in match_weights(graph, source).offered.items()
+            for index, blob in layer.blobs.items()
+            if index < len(node.params)
+        }
+        graph, keys = selection.resolve(_by_layer(graph, found))
+        strict = True  # without its shapes, a layer cannot start from its fillers
+    graph.check(need_shapes=source is None, quiet=quiet)
+    stored = stored_values(graph, source, strict, quiet)
+    unused = [] if source is None else match_weights(graph, source).unused
+    if unused and not (quiet or selection.outputs):
+        warn(f"{selection.source} has no layers {quoted(unused)}; their weights are left out")
+    del source
+    cpu = torch.device("cpu")
+    tensors = {p: initial_tensor(p, stored.pop(p, None), torch.float32, cpu) for p in graph.params}
+    return Weights(selection, graph, keys, tensors)
+
+
+def _from_state(
+    selection: Selection, state: Mapping[str, Any], source: str, quiet: bool
+) -> Weights:
+    state_files.check_is_state(state, source)
+    graph, keys = selection.resolve(stored_shapes={})
+    if any(node.guessed for node in graph.nodes):
+        places = _entries(graph, keys).items()
+        found = {place: tuple(np.shape(state[key])) for key, place in places if key in state}
+        graph, keys = selection.resolve(_by_layer(graph, found))
+    graph.check(need_shapes=False, quiet=quiet)
+
+    entries, faults = _entries(graph, keys), []
+    tensors: dict[GraphParam, Tensor] = {}
+    for key, (node, index) in entries.items():
+        param, value = node.params[index], state.get(key)
+        if value is None:
+            continue
+        if not isinstance(value, Tensor | np.ndarray):
+            faults.append(f"misshapen: {key!r} is a {type(value).__name__}, not a tensor")
+        elif tuple(value.shape) != param.spec.shape:
+            faults.append(
+                f"misshapen: {key!r} is {show(value.shape)}, not {show(param.spec.shape)}"
+            )
+        elif not _same_bits(tensor := _plain(value), tensors.setdefault(param, tensor)):
+            faults.append(f"untied: {key!r} is shared with {param.owner.label}, but differs")
+    given = {
+        node.params[index] for key, (node, index) in entries.items() if state.get(key) is not None
+    }
+    if missing := [
+        key for key, (node, index) in entries.items() if node.params[index] not in given
+    ]:
+        faults.append(f"missing: {quoted(missing)}")
+    if unexpected := [str(key) for key in state if key not in entries]:
+        faults.append(f"unexpected: {quoted(unexpected)}")
+    if faults:
+        raise WeightsError(
+            f"{source} does not fit {selection.source}:\n  " + "\n  ".join(faults) + "\n"
+            "Give the outputs and phase that the model was loaded with. If its layers were "
+            "changed, write it with converters.to_caffe."
+        )
+    return Weights(selection, graph, keys, tensors)
+
+
+def _by_layer(graph: Graph, found: Mapping[tuple[Node, int], Shape]) -> StoredShapes:
+    """The shapes found for each layer's blobs. A shared one may be stored under one layer only."""
+    shared = {node.params[index]: shape for (node, index), shape in found.items()}
+    return {
+        node.origin: {
+            index: found.get((node, index), shared[param])
+            for index, param in enumerate(node.params)
+            if param in shared
+        }
+        for node in {*graph.nodes, *(param.owner for param in graph.params)}
+    }
+
+
+def _entries(graph: Graph, keys: Mapping[Node, str]) -> dict[str, tuple[Node, int]]:
+    """The layer and index of the blob under each key."""
+    return {
+        f"{keys[node]}.{spec.name}": (node, index)
+        for node in graph.nodes
+        for index, spec in enumerate(node.param_specs)
+    }
+
+
+def _plain(value: Any) -> Tensor:
+    tensor = (
+        value.detach()
+        if isinstance(value, Tensor)
+        else torch.from_numpy(np.array(value, np.float32))
+    )
+    return tensor.to("cpu", torch.float32).contiguous()
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return a is b or torch.equal(a.view(torch.int32), b.view(torch.int32))
+
+
+def _results(weights: Weights, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
+    with repeatable():
+        return run(weights.module(), random_inputs(shapes))

@@ -1,0 +1,79 @@
+"""The part of a definition that a module runs."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..formats import Definition, read_definition
+from ..graph import DefinitionLike, Graph, Node, Phase, prune, resolve
+from ..graph.build import StoredShapes
+from ..graph.nodes import AUTOMATIC
+from .keys import module_keys
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A definition, and the options of `load` that choose from it. A module keeps its own."""
+
+    definition: Definition
+    outputs: list[str] | None
+    input_shapes: Mapping[str, Sequence[int]]
+    phase: Phase
+    level: int
+    stages: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        prototxt: DefinitionLike,
+        outputs: str | Sequence[str] | None = None,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        phase: Phase = "test",
+        level: int = 0,
+        stages: Iterable[str] | None = None,
+    ) -> "Selection":
+        definition = (
+            copy.deepcopy(prototxt)
+            if isinstance(prototxt, Definition)
+            else read_definition(prototxt)
+        )
+        names = None if outputs is None else _listed(outputs)
+        return cls(definition, names, dict(input_shapes or {}), phase, level, _listed(stages or ()))
+
+    @property
+    def source(self) -> str:
+        return self.definition.source
+
+    def resolve(self, stored_shapes: StoredShapes | None = None) -> tuple[Graph, dict[Node, str]]:
+        """The graph, not yet checked, and the name of each layer's submodule."""
+        graph = resolve(
+            self.definition,
+            phase=self.phase,
+            level=self.level,
+            stages=self.stages,
+            input_shapes=self.input_shapes,
+            stored_shapes=stored_shapes,
+        )
+        # Named before pruning, so that `outputs` does not change the keys.
+        keys = module_keys([node for node in graph.nodes if not (node.inserted or node.is_input)])
+        if self.outputs is None:
+            return _with_unnamed_losses(graph), keys
+        return prune(graph, self.outputs), keys
+
+
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _with_unnamed_losses(graph: Graph) -> Graph:
+    """A loss without a top is no output in Caffe. Here it is one, under its layer's name."""
+    outputs, taken = list(graph.outputs), {blob.name for blob in graph.blobs}
+    for node in graph.nodes:
+        if node.tops and node.tops[0].name == AUTOMATIC and not node.message.top:
+            name = node.name
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            node.tops[0].name = name
+            outputs.append(node.tops[0])
+    return replace(graph, outputs=outputs)
