@@ -80,11 +80,3 @@ def batch_axes(shapes: Mapping[str, Shape], axis: int = 0) -> list[tuple[str, in
     return [
         (name, axis) for name, shape in shapes.items() if first and shape[axis : axis + 1] == first
     ]
-
-
-def small_batch(model: CaffeModule) -> Shapes:
-    """The declared shapes, with a batch of at most 2 if the net allows that."""
-    declared = dict(model.input_shapes)
-    axes = batch_axes(declared)
-    smaller = resized(declared, {(name, 0): min(declared[name][0], 2) for name, _ in axes})
-    return smaller if smaller == declared or size_test(model)(smaller) else declared

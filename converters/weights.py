@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -28,7 +28,7 @@ from torchcaffe.shapes import Shape, show
 
 from . import state_files
 from .check import Check, compare, describe, mismatch, random_inputs, repeatable
-from .running import run, small_batch
+from .running import Shapes, batch_axes, resized, run
 
 Source = FilePath | StoredWeights | Mapping[str, Any] | None
 
@@ -118,7 +118,7 @@ def convert_weights(
             return None
         digests, results, shapes = weights.digests(), {}, None
         if weights.runnable:
-            shapes = small_batch(weights.module())
+            shapes = _single_item(weights)
             results = _results(weights, shapes)
         del weights  # so that one copy is in memory at a time
 
@@ -238,6 +238,16 @@ def _plain(value: Any) -> Tensor:
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:
     return a is b or torch.equal(a.view(torch.int32), b.view(torch.int32))
+
+
+def _single_item(weights: Weights) -> Shapes:
+    """The input shapes at a batch of 1, if the net allows that."""
+    graph = weights.graph
+    declared = {blob.name: graph.input_shapes[blob.name] for blob in graph.inputs}
+    single = resized(declared, dict.fromkeys(batch_axes(declared), 1))
+    other, _ = replace(weights.selection, input_shapes=single).resolve()
+    same = [p.spec.shape for p in other.params] == [p.spec.shape for p in graph.params]
+    return single if same and not other.problems() else declared
 
 
 def _results(weights: Weights, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:

@@ -35,6 +35,13 @@ finally: assert "torch" not in sys.modules"""
     assert "predict" in done.stdout
 
 
+def test_running_a_model_does_not_import_the_compiler(pixels, tmp_path):
+    script = """import sys, torchcaffe.cli
+assert torchcaffe.cli.main(["predict", "n", "w", "a.png"]) == 0
+assert "torch._dynamo" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, check=True)
+
+
 def test_inspect(run, tmp_path):
     write(
         tmp_path,

@@ -37,7 +37,7 @@ def installed(tmp_path_factory):
 
 
 def test_the_wheel_claims_only_its_own_names(installed):
-    script = """import caffe, os, torchcaffe
+    script = """import caffe, os, torchcaffe.converters.commands.convert
 print(*sorted(os.listdir(os.path.dirname(torchcaffe.__path__[0]))))"""
     names = installed("-c", script).split()
     assert [name for name in names if not name.endswith("dist-info")] == ["caffe", "torchcaffe"]

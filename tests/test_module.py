@@ -102,6 +102,8 @@ def test_inputs_by_position_or_name():
 def test_inputs_of_the_wrong_kind(model):
     with pytest.raises(UsageError, match="'data' is torch.float64"):
         model(torch.zeros(1, 3, 8, 8).double())
+    with pytest.raises(UsageError, match="'data' is torch.bfloat16"):
+        model(torch.zeros(1, 3, 8, 8).bfloat16())
     with pytest.raises(UsageError, match="'data' is on meta"):
         model(torch.zeros(1, 3, 8, 8, device="meta"))
     assert model(torch.zeros(1, 3, 8, 8, dtype=torch.uint8)).dtype == torch.float32
@@ -256,6 +258,12 @@ def test_compiles_with_inductor(model, device):
         result = runner(x)
         results.append((result, torch.autograd.grad(result[:, 0].sum(), model.conv1.weight)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_traces(model):
+    x = torch.randn(3, 3, 9, 12)
+    torch.testing.assert_close(torch.jit.trace(model, torch.randn(2, 3, 8, 8))(x), model(x))
 
 
 def test_many_models_compile_in_one_process():

@@ -158,10 +158,13 @@ def _verify(
 
 
 def _random_like(example: Tensor) -> Tensor:
-    """Values in the example's range, or from -1 to 1 if it has none. Integers stay as they are."""
-    if not (example.is_floating_point() and example.numel()):
+    """Values in the example's range, or from -1 to 1 if it has none."""
+    if not example.numel():
         return example.clone()
     low, high = float(example.min()), float(example.max())
+    if not example.is_floating_point() or (low < high and example.eq(example.round()).all()):
+        # Whole numbers may be labels or indices, so only their order changes.
+        return example.flatten()[torch.randperm(example.numel())].view(example.shape)
     low, high = (low, high) if 0 < high - low < 1e30 else (-0.999, 1.0)
     return torch.empty(example.shape, device="cpu").uniform_(low, high).to(example)
 

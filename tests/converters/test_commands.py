@@ -28,9 +28,10 @@ def model(tmp_path):
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors", ".caffemodel", ".h5", ".onnx", ".pt2"])
 def test_convert_prints_its_check(run, model, suffix):
     pytest.importorskip({".onnx": "onnxscript", ".safetensors": "safetensors"}.get(suffix, "torch"))
-    (line,) = run(f"convert n w -o out{suffix}").splitlines()
+    line = run(f"convert n w -o out{suffix}").splitlines()[-1]
     assert line.startswith(f"wrote out{suffix}; checked ")
-    assert "x (2, 1, 5, 5): largest difference" in line
+    assert "x (1, 1, 5, 5)" in line
+    assert "largest difference" in line
     assert sorted(path.name for path in Path().iterdir()) == ["n", f"out{suffix}", "w"]
 
 

@@ -253,6 +253,13 @@ def test_several_inputs_and_outputs(tmp_path):
         to_caffe(model, args, *files, output_names=["x"])
 
 
+def test_labels_stay_valid_in_the_check(tmp_path):
+    loss = layer("SoftmaxWithLoss", "x t", "y", "loss_param { ignore_label: 255 }")
+    model = torchcaffe.load(define(inputs(x=(4, 3), t=(4,)), loss))
+    args = torch.zeros(4, 3), torch.tensor([0.0, 255, 2, 1])
+    assert to_caffe(model, args, tmp_path / "net", tmp_path / "w").difference == 0
+
+
 def test_everything_inexpressible_is_refused_at_once(tmp_path):
     model = nn.Sequential()
     model.up = nn.Upsample(scale_factor=2, mode="bilinear")

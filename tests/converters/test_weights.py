@@ -95,6 +95,8 @@ def test_duplicate_names(tmp_path):
     from_state_dict(definition, state, tmp_path / "w")
     with pytest.warns(CaffeWarning, match="matched in order"):
         assert bits(to_state_dict(definition, tmp_path / "w")) == bits(state)
+    with pytest.raises(UsageError, match="w.h5: HDF5 stores layers by name"):
+        from_state_dict(definition, state, tmp_path / "w.h5")
 
 
 def test_a_pt_file_opens_without_torchcaffe(files, tmp_path):

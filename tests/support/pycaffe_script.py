@@ -22,6 +22,7 @@ def listed(arrays):
     return {name: array.tolist() for name, array in arrays.items()}
 
 
+caffe.set_mode_cpu()
 net = caffe.Net(prototxt, weights, caffe.TEST)
 other = caffe.Net(prototxt, caffe.TRAIN, level=1, stages=["s"], weights=weights)
 x = net.blobs["x"]

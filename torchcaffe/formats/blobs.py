@@ -83,17 +83,22 @@ def encode(blob: StoredBlob) -> Chunks:
     return chunks
 
 
-def parse(name: str, serialized: bytes | memoryview, read: Callable[[Message], _Result]) -> _Result:
-    """Parse a message of the weights view, and `read` its blobs, whether packed or not."""
+def parse(
+    name: str, fetch: Callable[[], bytes | memoryview], read: Callable[[Message], _Result]
+) -> _Result:
+    """Parse a message of the weights view, and `read` its blobs, whether packed or not.
+
+    The bytes are fetched on demand, so that they are freed before the blobs are copied out.
+    """
     try:
-        return read(getattr(schema.weights(), name).FromString(serialized))
+        return read(getattr(schema.weights(), name).FromString(fetch()))
     except MiscountError:
-        return read(getattr(schema.weights(buffers=False), name).FromString(serialized))
+        return read(getattr(schema.weights(buffers=False), name).FromString(fetch()))
 
 
 def from_bytes(serialized: bytes) -> StoredBlob:
     try:
-        return parse("BlobProto", serialized, decode)
+        return parse("BlobProto", lambda: serialized, decode)
     except DecodeError as error:
         raise FormatError("this is not a BlobProto, or it is cut off") from error
 

@@ -1,5 +1,6 @@
 """Binary weights. Layer settings in these files are never read: forks number them differently."""
 
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,7 +30,7 @@ def read(path: FilePath) -> StoredWeights:
                 if number == _NAME:
                     name = _content(file, offset, size).tobytes()
                 elif number in _LAYER_MESSAGES:
-                    content = _content(file, offset, size)
+                    content = partial(_content, file, offset, size)
                     layers.append(blobs.parse(_LAYER_MESSAGES[number], content, _decode_layer))
                     old_syntax |= number == _V1_LAYER
     except DecodeError:

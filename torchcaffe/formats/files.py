@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import CaffeError, UsageError
 
 FilePath = str | os.PathLike[str]
 
@@ -26,6 +26,9 @@ def replacing(path: FilePath) -> Iterator[Path]:
     try:
         yield temporary
         temporary.replace(target)
+    except CaffeError as error:
+        error.args = (str(error).replace(str(temporary), str(path)),)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

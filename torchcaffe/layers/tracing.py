@@ -3,10 +3,13 @@
 import torch
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
-    # Run, not traced: torch 2.11 traces this call as True under torch.compile too.
-    return torch.compiler.is_exporting()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+# Torch 2.11 traces the first call as True under torch.compile too, so have it run instead. This is
+# torch.compiler.assume_constant_result, without the second that importing the compiler takes.
+vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def at_least(size: int, floor: int) -> int:

@@ -151,7 +151,7 @@ class CaffeModule(nn.Module):
             raise UsageError(f"input {name!r} must be a tensor, not {type(value).__name__}")
         if not value.is_floating_point():
             value = value.to(exact_dtype)  # Caffe keeps labels and indices as floats too
-        elif reference is not None and (value.dtype == torch.float64) != wide:
+        elif reference is not None and not _goes_with(value, reference):
             raise UsageError(
                 f"input {name!r} is {value.dtype}, but the model is {reference.dtype}; "
                 "convert one of them with .to()"
@@ -178,6 +178,15 @@ class CaffeModule(nn.Module):
 
     def extra_repr(self) -> str:
         return f"inputs={self.input_shapes}, outputs={self.output_names}"
+
+
+def _goes_with(value: Tensor, parameter: Tensor) -> bool:
+    if value.dtype == parameter.dtype:
+        return True
+    if torch.float64 in (value.dtype, parameter.dtype):
+        return False
+    may_be_labels = value.dim() < 3 and value.dtype == torch.float32  # which half would round
+    return may_be_labels or torch.is_autocast_enabled(value.device.type)
 
 
 def _blank(input_names: Sequence[str]) -> Any:
