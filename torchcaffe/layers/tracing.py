@@ -4,7 +4,7 @@ import torch
 
 
 def is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 # Torch 2.11 traces the first call as True under torch.compile too, so have it run instead. This is
