@@ -93,9 +93,10 @@ def test_predict_prints_the_top_classes(run, pixels, tmp_path):
         ("--mean mean.binaryproto", lambda x: x - np.arange(72).reshape(3, 4, 6)[:, 1:3, 1:5]),
         ("--mean mean.npy", lambda x: x - np.arange(72).reshape(3, 4, 6)[:, 1:3, 1:5]),
         ("--transpose --keep-size", lambda x: x.transpose(0, 2, 1)),
+        ("--transpose --input-shape x=1,3,4,2", lambda x: x.transpose(0, 2, 1)),
         ("--input-shape x=1,3,1,4", lambda x: x.mean(1, keepdims=True)),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_predict_prepares_images(run, pixels, options, expected):
     mean = np.arange(72).reshape(3, 4, 6)

@@ -66,7 +66,7 @@ print(*sorted(os.listdir(os.path.dirname(torchcaffe.__path__[0]))))"""
 def test_predict_gives_caffes_results(installed, tmp_path, prototxt, weights, options, prepare):
     prototxt, weights = MODELS / "trained" / prototxt, MODELS / "trained" / weights
     image = str(tmp_path / "face.png")
-    cv2.imwrite(image, cv2.imread(str(MODELS / "images/astronaut.png"))[66:162, 178:274])
+    cv2.imwrite(image, cv2.imread(str(MODELS / "images/astronaut.png"))[60:171, 170:279])
     saving = ["--save", tmp_path / "out.npz"]
     installed("-m", "torchcaffe", "predict", prototxt, weights, image, *options.split(), *saving)
     np.savez(tmp_path / "in.npz", data=prepare(image)[None])

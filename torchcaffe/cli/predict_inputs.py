@@ -83,11 +83,10 @@ def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
     image = cv2.imdecode(encoded, mode) if encoded.size else None
     if image is None:
         raise FormatError(f"{path}: this is neither an image nor a .npy file")
-    if args.transpose:
-        image = cv2.transpose(image)
+    height, width = (1, 0) if args.transpose else (0, 1)  # the image's axes, in the blob's order
     if not args.keep_size:
-        image = cv2.resize(image, (declared[3], declared[2]))
-    planes: Array = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32)
+        image = cv2.resize(image, (declared[2 + width], declared[2 + height]))
+    planes = np.atleast_3d(image).transpose(2, height, width).astype(np.float32, order="C")
     return planes[::-1] if args.channel_order == "rgb" else planes
 
 
