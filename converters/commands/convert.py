@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from torchcaffe.errors import UsageError
+from torchcaffe.errors import UsageError, warn
 from torchcaffe.options import add_net_options, net_options
 
 from .. import files, mean
@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"{args.output}: only a mean file converts to this; give it alone")
         check = mean.convert_mean(args.prototxt, args.output, verify=verify)
     else:
+        if not args.weights:
+            warn(f"{args.prototxt}: no weights were given, so the layers start from their fillers")
         check = files.convert(
             args.prototxt,
             args.weights,

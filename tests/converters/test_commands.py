@@ -41,6 +41,7 @@ def test_convert_options(run, model):
     assert "(2, 1, 8, 7)" in run(
         "convert n out.pt -o a.pt2 --blob a --free-size --input-shape x=1,1,7,6"
     )
+    assert "warning: n: no weights were given" in run("convert n -o fresh.h5")
     assert "extension picks the format" in run("convert n w -o out.bin", expect=1)
     assert "only to .onnx" in run("convert n w -o out.pt --free-size", expect=1)
     assert "folder does not exist" in run("convert n w -o absent/out.pt", expect=1)
