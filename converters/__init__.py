@@ -1,4 +1,4 @@
-"""Conversion to and from Caffe. Whatever writes a file checks it first."""
+"""Conversion to and from Caffe."""
 
 from .check import Check
 from .draw import draw

@@ -93,20 +93,20 @@ def _export(
 
 
 def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runner) -> Check:
-    checks = []
+    checks, discrete = [], _discrete_outputs(model)
     for shapes in sizes.checked:
         inputs = random_inputs(shapes)
         with repeatable():
             want = run(model, inputs)
         with repeatable(), _explaining(model, f"a graph that runs on {describe(shapes)}"):
             got = runner(inputs)
-        checks.append(compare(output, describe(shapes), want, got, _discrete_outputs(model)))
+        checks.append(compare(output, describe(shapes), want, got, discrete))
     return worst(checks)
 
 
 def _discrete_outputs(model: CaffeModule) -> list[str]:
     types = {
-        slot: getattr(getattr(model, step.key), "_get_name")()  # noqa: B009
+        slot: getattr(model, step.key)._get_name()
         for step in model._steps
         if step.key is not None
         for slot in step.tops

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torchcaffe.errors import ConversionError
 from torchcaffe.extras import require
 from torchcaffe.module import CaffeModule
+from torchcaffe.module.selection import claim_name
 
 from .free_sizes import FreeSizes
 
@@ -66,20 +67,13 @@ def _name_blobs(graph: Any, model: CaffeModule) -> None:
     # ONNX names a value once, so an output that is also an input cannot keep its name.
     names, taken = list(model.input_names), {*model.input_names, *model.output_names}
     for name in model.output_names:
-        names.append(_fresh(f"{name}_out", taken) if name in model.input_names else name)
+        names.append(claim_name(f"{name}_out", taken) if name in model.input_names else name)
     ends = [*graph.inputs, *graph.outputs]
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
     wanted, is_end = set(names), set(map(id, ends))
     taken |= {value.name for value in inner}
     for value in inner:
         if id(value) not in is_end and value.name in wanted:
-            value.name = _fresh(value.name, taken)
+            value.name = claim_name(value.name, taken)
     for value, name in zip(ends, names, strict=True):
         value.name = name
-
-
-def _fresh(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name

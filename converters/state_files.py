@@ -25,16 +25,13 @@ def kind_of(path: FilePath) -> str | None:
     return ".safetensors" if start[4:] == b"\0\0\0\0{" else None
 
 
-def read(path: FilePath) -> Mapping[str, Any]:
-    kind = kind_of(path)
+def read(path: FilePath, kind: str) -> Mapping[str, Any]:
     if kind == ".safetensors":
         safetensors = require("safetensors", "safetensors")
         try:
             return require("safetensors.torch", "safetensors").load_file(str(path))
         except safetensors.SafetensorError as error:
             raise FormatError(f"{path}: this safetensors file is damaged ({error})") from None
-    if kind is None:
-        raise FormatError(f"{path}: this is neither a .pt nor a .safetensors file")
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from torchcaffe.blob import to_tensor
 from torchcaffe.errors import UsageError, WeightsError, quoted, warn
 from torchcaffe.formats import (
     StoredWeights,
@@ -134,9 +135,9 @@ def convert_weights(
 
 def read(selection: Selection, source: Source, strict: bool, quiet: bool = False) -> Weights:
     """Read weights of any kind for a net."""
-    if isinstance(source, str | os.PathLike) and state_files.kind_of(source):
-        return _from_state(selection, state_files.read(source), str(source), quiet)
     if isinstance(source, str | os.PathLike):
+        if kind := state_files.kind_of(source):
+            return _from_state(selection, state_files.read(source, kind), str(source), quiet)
         source = read_weights(source)
     if source is not None and not isinstance(source, StoredWeights):
         return _from_state(selection, source, "the state_dict", quiet)
@@ -228,12 +229,9 @@ def _entries(graph: Graph, keys: Mapping[Node, str]) -> dict[str, tuple[Node, in
 
 
 def _plain(value: Any) -> Tensor:
-    tensor = (
-        value.detach()
-        if isinstance(value, Tensor)
-        else torch.from_numpy(np.array(value, np.float32))
-    )
-    return tensor.to("cpu", torch.float32).contiguous()
+    if not isinstance(value, Tensor):
+        return to_tensor(value)
+    return value.detach().to("cpu", torch.float32).contiguous()
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -61,6 +61,14 @@ class Selection:
         return prune(graph, self.outputs), keys
 
 
+def claim_name(name: str, taken: set[str]) -> str:
+    """That name, with underscores appended until it is free. It is taken from then on."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 def _listed(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
@@ -70,10 +78,6 @@ def _with_unnamed_losses(graph: Graph) -> Graph:
     outputs, taken = list(graph.outputs), {blob.name for blob in graph.blobs}
     for node in graph.nodes:
         if node.tops and node.tops[0].name == AUTOMATIC and not node.message.top:
-            name = node.name
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            node.tops[0].name = name
+            node.tops[0].name = claim_name(node.name, taken)
             outputs.append(node.tops[0])
     return replace(graph, outputs=outputs)
