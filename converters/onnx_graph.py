@@ -16,6 +16,7 @@ from .free_sizes import FreeSizes
 aten = torch.ops.aten
 
 OPSET = 18
+_LOWEST = torch.finfo(torch.float32).min
 _MAX_BYTES = 2**31 - 2**20
 
 
@@ -41,7 +42,9 @@ def _simplify(program: ExportedProgram) -> None:
         if node.target == aten.leaky_relu.default and node.args[1:] == (0,):
             node.target, node.args = aten.relu.default, node.args[:1]
         adds_zero = node.target == aten.add_.Tensor and node.args[1] == 0
-        if adds_zero or node.target == aten.nan_to_num.default:
+        # Only pooling's own, not one in a module that the user put in.
+        skips_nan = node.target == aten.nan_to_num.default and node.args[1:2] == (_LOWEST,)
+        if adds_zero or skips_nan:
             with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
                 node.replace_all_uses_with(node.args[0])
             program.graph.erase_node(node)

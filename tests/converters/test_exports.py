@@ -181,6 +181,19 @@ def test_a_sequences_batch_is_axis_1(tmp_path):
     assert_close(model(**given), run_onnx(tmp_path / "net.onnx", given)["y"])
 
 
+def test_a_users_nan_to_num_is_kept(tmp_path):
+    class Clean(torch.nn.Module):
+        def forward(self, x):
+            return x.nan_to_num(7)
+
+    model = torchcaffe.load(define(inputs(x=(1, 2)), layer("ReLU")))
+    model.y = Clean()
+    to_onnx(model, tmp_path / "net.onnx")
+    assert run_onnx(tmp_path / "net.onnx", {"x": np.float32([[np.nan, 1]])})["y"].tolist() == [
+        [7, 1]
+    ]
+
+
 def test_a_size_frozen_into_the_export_is_caught(tmp_path):
     class ByParity(torch.nn.Module):
         def forward(self, x):
