@@ -1,5 +1,7 @@
 """What no recording can show: master's changes, random layers, and the bugs we do not copy."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torchcaffe.layers.convolution import convolve_without_tf32
 
 from .support.nets import FORCE, conv, define, fc, inputs, layer, shape, write
 from .support.recording import CASE_NAMES, Recording, assert_close
-from .support.reference import needs_caffe, record
+from .support.reference import needs_caffe, record, run_caffe_python
 
 NAN, INF = float("nan"), float("inf")
 
@@ -208,6 +210,28 @@ def test_recurrent_state_carries_over(kind, driver, device):
     if driver == "module":
         halves[1].sum().backward()  # no gradient crosses calls
         halves[0].sum().backward()
+
+
+@needs_caffe
+@pytest.mark.parametrize("kind", ["LSTM", "RNN"])
+def test_recurrent_state_carries_over_as_in_caffe(kind, tmp_path):
+    settings = 'recurrent_param { num_output: 3 weight_filler { type: "gaussian" } }'
+    prototxt = write(
+        tmp_path, inputs(x=(2, 2, 4), cont=(2, 2)), layer(kind, "x cont", "y", settings)
+    )
+    weights, net = tmp_path / "w", torchcaffe.Net(prototxt)
+    net.save(weights)
+    script = f"""import caffe
+net = caffe.Net({str(prototxt)!r}, caffe.TEST, weights={str(weights)!r})
+net.blobs["x"].data[...], net.blobs["cont"].data[...] = 0.5, 1
+print([net.forward()["y"].tolist() for _ in range(3)])"""
+    model, given = (
+        torchcaffe.load(prototxt, weights),
+        {"x": torch.full((2, 2, 4), 0.5), "cont": torch.ones(2, 2)},
+    )
+    for want in json.loads(run_caffe_python("-c", script).stdout):
+        assert_close(net.forward(given)["y"], want)
+        assert_close(model(**given), want)
 
 
 def test_dummy_data_refills_all_but_constants(device):
