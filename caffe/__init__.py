@@ -1,12 +1,24 @@
-"""pycaffe's Net and Blob, on torchcaffe."""
+"""pycaffe, on torchcaffe."""
 
-from ._blob import Blob
-from ._net import TEST, TRAIN, Net
+from . import _caffe, io, proto, pycaffe  # noqa: F401
+from ._caffe import *  # noqa: F403
+from ._net import TEST, TRAIN
+from .classifier import Classifier
+from .detector import Detector
+from .net_spec import NetSpec, layers, params, to_proto
 
 __version__ = "1.0.0"  # of the interface; scripts test it
 
-__all__ = ["TEST", "TRAIN", "Blob", "Net", "set_mode_cpu"]
-
-
-def set_mode_cpu() -> None:
-    """Nets of this package always run on the CPU."""
+__all__ = [
+    "TEST",
+    "TRAIN",
+    "Classifier",
+    "Detector",
+    "NetSpec",
+    "io",
+    "layers",
+    "params",
+    "proto",
+    "to_proto",
+]
+__all__ += _caffe.__all__

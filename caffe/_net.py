@@ -3,27 +3,26 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
 import torchcaffe
+from torchcaffe.errors import did_you_mean, quoted, warn
 from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.files import FilePath
+from torchcaffe.layers.python import BlobVec, UserLayer
 from torchcaffe.net import NetLayer
+from torchcaffe.net.net import Callback
+from torchcaffe.net.python_layer import PythonNetLayer
+from torchcaffe.numpy_blob import NumpyBlob
 
-from ._blob import Blob
+from ._batches import Collector, item_count, split
+from ._mode import current_device
 
 TRAIN = 0
 TEST = 1
-
-
-class Layer:
-    """A layer of a net: its `type`, and its parameters as `blobs`."""
-
-    def __init__(self, layer: NetLayer) -> None:
-        self.type = layer.type
-        self.blobs = [Blob(blob) for blob in layer.blobs]
 
 
 class Net:
@@ -33,20 +32,60 @@ class Net:
         self,
         network_file: FilePath,
         phase: Any,
-        level: int = 0,
+        level: int | None = None,
         stages: Iterable[str] | None = None,
         weights: FilePath | None = None,
     ) -> None:
         if not isinstance(phase, int | np.integer):
+            if level is None or weights is not None or not isinstance(phase, str | PathLike | None):
+                raise TypeError(
+                    "write Net(file, phase, weights=...) or Net(file, weights, phase), where the "
+                    "phase is caffe.TRAIN or caffe.TEST"
+                )
             weights, phase, level = phase, level, 0
-        with _missing_file_as_runtime_error():
-            net = torchcaffe.Net(network_file, weights, phase=phase, level=level, stages=stages)
+        for path in (network_file, weights or ""):
+            if not isinstance(path, str | PathLike):
+                raise TypeError(f"Net takes the names of files, not a {type(path).__name__}")
+        with missing_file_as_runtime_error():
+            self._attach(
+                torchcaffe.Net(
+                    network_file,
+                    weights,
+                    phase=phase,
+                    level=level or 0,
+                    stages=stages,
+                    allow_python=True,
+                    device=current_device(),
+                )
+            )
+
+    @classmethod
+    def _around(cls, net: torchcaffe.Net) -> "Net":
+        wrapper = cls.__new__(cls)
+        wrapper._attach(net)
+        return wrapper
+
+    def _attach(self, net: torchcaffe.Net) -> None:
         self._net = net
         self.inputs, self.outputs = list(net.inputs), list(net.outputs)
-        self.layers = [Layer(layer) for layer in net.layers]
+        self.layers = [_as_seen(layer) for layer in net.layers]
         self._layer_names = [layer.name for layer in net.layers]
-        self._blob_names = list(net.blobs)
-        self.blobs = OrderedDict((name, Blob(blob)) for name, blob in net.blobs.items())
+
+        # Blobs go by position here, because two "(automatic)" tops have one name.
+        graph = net._graph
+        self._blob_ids = {blob: index for index, blob in enumerate(graph.blobs)}
+        made = {
+            top: blob
+            for layer in net.layers
+            for top, blob in zip(layer._node.tops, layer._tops, strict=True)
+        }
+        self._blobs = [NumpyBlob(made[blob]) for blob in graph.blobs]
+        self._blob_names = [blob.name for blob in graph.blobs]
+        self._blob_loss_weights = [blob.loss_weight for blob in graph.blobs]
+        self._inputs = [self._blob_ids[blob] for blob in graph.inputs]
+        self._outputs = [self._blob_ids[blob] for blob in graph.outputs]
+
+        self.blobs = OrderedDict(zip(self._blob_names, self._blobs, strict=True))
         self.blob_loss_weights = OrderedDict(net.blob_loss_weights)
         self.top_names = OrderedDict(net.top_names)
         self.bottom_names = OrderedDict(net.bottom_names)
@@ -88,6 +127,67 @@ class Net:
         names = self.inputs if end is None else self.bottom_names[end]
         return {name: self.blobs[name].diff for name in (*names, *(diffs or ()))}
 
+    def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Any) -> dict[str, Array]:
+        """Run any number of items in batches. Return copies of the outputs, and of `blobs`."""
+        if not inputs:
+            raise torchcaffe.UsageError(f"give the arrays to run by name: {quoted(self.inputs)}")
+        blobs = list(blobs or ())
+        results = Collector([*self.outputs, *blobs], item_count(inputs), self._batch_size)
+        for batch in self._batch(inputs):
+            results.add(self.forward(blobs, None, None, **batch))
+        return results.joined()
+
+    def forward_backward_all(
+        self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Any
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Run both passes in batches, on arrays that are inputs, or diffs of outputs.
+
+        Return copies of the outputs and `blobs`, and of the diffs of the inputs and `diffs`.
+        """
+        ends = [*self.inputs, *self.outputs]
+        given = {name: values for name, values in arrays.items() if name in ends}
+        if not given:
+            raise torchcaffe.UsageError(f"give the arrays to run by name: {quoted(ends)}")
+        if unused := [name for name in arrays if name not in given]:
+            warn(f"{quoted(unused)}: not an input or an output of the net, and so ignored")
+        blobs, diffs = list(blobs or ()), list(diffs or ())
+        results = Collector([*self.outputs, *blobs], item_count(given), self._batch_size)
+        gradients = Collector([*self.inputs, *diffs], item_count(given), self._batch_size)
+        for batch in self._batch(given):
+            inputs, seeds = (
+                {name: batch[name] for name in names if name in batch}
+                for names in (self.inputs, self.outputs)
+            )
+            outputs = self.forward(blobs, None, None, **inputs)
+            gradients.add(self.backward(diffs, None, None, **seeds))
+            results.add(outputs)
+        return results.joined(), gradients.joined()
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        """Give the MemoryData layer whole batches. Later edits to the arrays count."""
+        for name, array in (("data", data), ("labels", labels)):
+            if not (isinstance(array, np.ndarray) and array.dtype == np.float32):
+                raise RuntimeError(f"the {name} array must be float32")
+        try:
+            self._net.set_input_arrays(data, labels)
+        except torchcaffe.CaffeError as error:
+            raise RuntimeError(str(error)) from None
+
+    _set_input_arrays = set_input_arrays
+
+    def before_forward(self, callback: Callback) -> None:
+        """Call `callback(index)` before each layer's forward. The next three are alike."""
+        self._net.before_forward(callback)
+
+    def after_forward(self, callback: Callback) -> None:
+        self._net.after_forward(callback)
+
+    def before_backward(self, callback: Callback) -> None:
+        self._net.before_backward(callback)
+
+    def after_backward(self, callback: Callback) -> None:
+        self._net.after_backward(callback)
+
     def reshape(self) -> None:
         self._net.reshape()
 
@@ -99,18 +199,61 @@ class Net:
         self._net.save(path, hdf5=False)
 
     def copy_from(self, path: FilePath) -> None:
-        with _missing_file_as_runtime_error():
+        with missing_file_as_runtime_error():
             self._net.copy_from(path)
 
+    def save_hdf5(self, path: FilePath) -> None:
+        self._net.save(path, hdf5=True)
+
+    def load_hdf5(self, path: FilePath) -> None:
+        self.copy_from(path)  # which tells the format from the content
+
+    def share_with(self, other: "Net") -> None:
+        """From now on, use the other net's parameter data in the layers of the same name."""
+        if not isinstance(other, Net):
+            raise TypeError(f"share_with takes a caffe.Net, not a {type(other).__name__}")
+        self._net.share_with(other._net)
+
+    @property
+    def _batch_size(self) -> int:
+        return self._blobs[0].shape[0]
+
+    def _batch(self, blobs: Mapping[str, Any]) -> Iterator[dict[str, Array]]:
+        return split(blobs, self._batch_size)
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return [self._blob_ids[blob] for blob in self._net.layers[layer]._node.tops]
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return [self._blob_ids[blob] for blob in self._net.layers[layer]._node.bottoms]
+
     def _forward(self, start: int, end: int) -> float:
+        self._check_range(start, end)
+        self._check_mode()
         self._net._run_forward(start, end)
         return float(self._net.loss)
 
     def _backward(self, start: int, end: int) -> None:
+        self._check_range(end, start)
         self._net._run_backward(start, end)
 
+    def _check_mode(self) -> None:
+        if self._net.device.type == "cpu" and current_device().type == "cuda":
+            warn("this net stays on the CPU; call caffe.set_mode_gpu() before making it")
+
+    def _check_range(self, lowest: int, highest: int) -> None:
+        if lowest < 0 or highest >= len(self.layers):
+            raise torchcaffe.UsageError(
+                f"layers {lowest} to {highest} were asked for, of 0 to {len(self.layers) - 1}"
+            )
+
     def _position(self, name: str | None, default: int) -> int:
-        return default if name is None else self._layer_names.index(name)
+        if name is None:
+            return default
+        if name not in self._layer_names:
+            hint = did_you_mean(str(name), self._layer_names)
+            raise ValueError(f"there is no layer {name!r}{hint}")
+        return self._layer_names.index(name)
 
     def _assign(self, field: str, given: Mapping[str, Any], expected: list[str]) -> None:
         """Only axis 0 is checked. The rest broadcasts, and nothing is reshaped."""
@@ -128,9 +271,18 @@ class Net:
             target[...] = values
 
 
+def _as_seen(layer: NetLayer) -> UserLayer:
+    """A Python layer is the user's own object. Any other has its `type` and its `blobs`."""
+    if isinstance(layer, PythonNetLayer):
+        return layer.instance
+    plain = UserLayer()
+    plain.type, plain.blobs = layer.type, BlobVec(map(NumpyBlob, layer.blobs))
+    return plain
+
+
 @contextmanager
-def _missing_file_as_runtime_error() -> Iterator[None]:
+def missing_file_as_runtime_error() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise RuntimeError(f"Could not open file {error.filename}") from error
+        raise RuntimeError(f"Could not open file {error.filename}: {error.strerror}") from error

@@ -2,11 +2,13 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from typing_extensions import Unpack
 
-from torchcaffe.errors import ConversionError, UsageError, printable
+from torchcaffe.errors import ConversionError, UsageError
+from torchcaffe.formats.dot import dot_string
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphBlob, Node
 from torchcaffe.layers import Source
@@ -32,7 +34,7 @@ def draw(
         raise UsageError(f"{output}: the extension picks the format; use {', '.join(_FORMATS)}")
     if rankdir not in ("TB", "BT", "LR", "RL"):
         raise UsageError(f"rankdir must be TB, BT, LR or RL, not {rankdir!r}")
-    selection = Selection.of(prototxt, **options)
+    selection = replace(Selection.of(prototxt, **options), allow_python=False)
     refuse_overwriting(output, [selection.source])
     content = _dot(selection.resolve()[0], rankdir).encode()
     if picture_format := _FORMATS[suffix]:
@@ -52,12 +54,14 @@ def _dot(graph: Graph, rankdir: str) -> str:
         if node.inserted:
             makers.update(dict.fromkeys(node.tops, makers[node.bottoms[0]]))
             continue
-        lines.append(f'n{number} [label={_text(*_caption(node))}, fillcolor="{_colour(node)}"];')
+        lines.append(
+            f'n{number} [label={dot_string(*_caption(node))}, fillcolor="{_colour(node)}"];'
+        )
         for maker, caption in (makers[bottom] for bottom in node.bottoms if bottom in makers):
             lines.append(f"n{maker} -> n{number} [label={caption}];")
         for index, top in enumerate(node.tops):
             shape = node.top_shapes[index] if node.ready else graph.input_shapes.get(top.name)
-            makers[top] = number, _text(f" {top.name}", f" {brief(shape)}")
+            makers[top] = number, dot_string(f" {top.name}", f" {brief(shape)}")
     for index, blob in enumerate(graph.outputs):
         maker, caption = makers[blob]
         lines.append(f'out{index} [label={caption}, shape=ellipse, fillcolor="white"];')
@@ -81,12 +85,6 @@ def _colour(node: Node) -> str:
     if isinstance(node.layer, Source):
         return "#e4e4e4"
     return "#ffe9b0" if node.layer.is_loss else "#c9def5" if node.params else "#dcf0d8"
-
-
-def _text(*lines: str) -> str:
-    """A dot string in which nothing from the user's file is syntax, an escape or an entity."""
-    table = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(printable(line).translate(table) for line in lines) + '"'
 
 
 def _render(dot: bytes, picture_format: str, output: FilePath) -> bytes:

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from io import BytesIO
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torchcaffe.extras import require
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.module import CaffeModule
 
-from . import onnx_graph
+from . import detections, onnx_graph
 from .check import Check, compare, describe, random_inputs, repeatable, worst
 from .free_sizes import FreeSizes, choose_sizes
 from .running import layers_of, run, working_copy
@@ -25,21 +26,32 @@ Runner = Callable[[list[Tensor]], Sequence[Any]]
 
 
 def to_onnx(
-    model: CaffeModule, output: FilePath, *, free_size: bool = False, verify: bool = True
+    model: CaffeModule,
+    output: FilePath,
+    *,
+    free_size: bool = False,
+    nms: bool = True,
+    verify: bool = True,
 ) -> Check | None:
-    """Write a model from `load` as ONNX. The batch is free; with `free_size`, so is the size."""
+    """Write a model from `load` as ONNX. The batch is free; with `free_size`, so is the size.
+
+    Without `nms`, a DetectionOutput gives its decoded boxes and its scores.
+    """
     require("onnxscript", "onnx")
     runtime = require("onnxruntime", "onnx") if verify else None
-    model, sizes, program = _export(model, output, free_size)
+    model = _copy(model, output)
+    inner = detections.open_detections(model, nms, to_onnx=True)
+    sizes, program = _export(model, free_size)
     with replacing(output) as temporary:
         with _explaining(model, "ONNX"):
-            onnx_graph.write(temporary, program, model, sizes)
+            onnx_graph.write(temporary, program, model, sizes, inner)
         if runtime is None:
             return None
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # errors reach us as exceptions
         with _explaining(model, "ONNX"):
-            session = runtime.InferenceSession(str(temporary), options, ["CPUExecutionProvider"])
+            written = onnx_graph.with_outputs(temporary, inner) if inner else str(temporary)
+            session = runtime.InferenceSession(written, options, ["CPUExecutionProvider"])
         used = {value.name for value in session.get_inputs()}
 
         def runner(inputs: list[Tensor]) -> Sequence[Any]:
@@ -50,14 +62,24 @@ def to_onnx(
 
 
 def to_pt2(
-    model: CaffeModule, output: FilePath, *, free_size: bool = False, verify: bool = True
+    model: CaffeModule,
+    output: FilePath,
+    *,
+    free_size: bool = False,
+    nms: bool = True,
+    verify: bool = True,
 ) -> Check | None:
-    """Write a model from `load` for `torch.export.load`. Sizes are free as in `to_onnx`."""
-    model, sizes, program = _export(model, output, free_size)
+    """Write a model from `load` for `torch.export.load`. The options are as in `to_onnx`."""
+    model = _copy(model, output)
+    detections.open_detections(model, nms, to_onnx=False)
+    sizes, program = _export(model, free_size)
     program.example_inputs = None
     with replacing(output) as temporary:
-        with _explaining(model, ".pt2"), temporary.open("wb") as file:
-            torch.export.save(program, file)
+        # Through memory, as torch's writer aborts the process on a full disk.
+        with _explaining(model, ".pt2"):
+            torch.export.save(program, archive := BytesIO())
+        temporary.write_bytes(archive.getbuffer())
+        del archive
         if not verify:
             return None
         with _explaining(model, ".pt2"), temporary.open("rb") as file:
@@ -65,13 +87,14 @@ def to_pt2(
         return _verify(model, output, sizes, lambda inputs: tree_leaves(loaded(*inputs)))
 
 
-def _export(
-    model: CaffeModule, output: FilePath, free_size: bool
-) -> tuple[CaffeModule, FreeSizes, ExportedProgram]:
+def _copy(model: CaffeModule, output: FilePath) -> CaffeModule:
     if not isinstance(model, CaffeModule):
         raise UsageError("give a model from torchcaffe.load; torch exports other modules itself")
     refuse_overwriting(output, model._files)
-    model = working_copy(model)
+    return working_copy(model)
+
+
+def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedProgram]:
     if stateful := [layer.name for layer in layers_of(model) if layer.layer.carries_state]:
         warn(
             f"{model._selection.source}: in the export, {quoted(stateful)} will start each call "
@@ -89,17 +112,18 @@ def _export(
         program = torch.export.export(model, inputs, dynamic_shapes=tuple(free) or None)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    return model, sizes, program
+    return sizes, program
 
 
 def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runner) -> Check:
     checks, discrete = [], _discrete_outputs(model)
     for shapes in sizes.checked:
         inputs = random_inputs(shapes)
-        with repeatable():
-            want = run(model, inputs)
         with repeatable(), _explaining(model, f"a graph that runs on {describe(shapes)}"):
             got = runner(inputs)
+        detections.replay(model, dict(zip(model.output_names, got, strict=True)))
+        with repeatable():
+            want = run(model, inputs)
         checks.append(compare(output, describe(shapes), want, got, discrete))
     return worst(checks)
 

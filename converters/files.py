@@ -1,5 +1,6 @@
 """From a model's files to one file, whose extension picks the format."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -24,8 +25,10 @@ def convert(
     output: FilePath,
     *,
     free_size: bool = False,
+    nms: bool = True,
     strict: bool = False,
     verify: bool = True,
+    fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> Check | None:
     """What `torchcaffe convert` does. `weights` is a caffemodel, HDF5, .pt or .safetensors file."""
@@ -34,10 +37,14 @@ def convert(
         raise UsageError(f"{output}: the extension picks the format; use {', '.join(SUFFIXES)}")
     if free_size and suffix not in _EXPORTS:
         raise UsageError(f"{output}: free sizes apply only to {' and '.join(_EXPORTS)}")
+    if not nms and suffix not in _EXPORTS:
+        raise UsageError(f"{output}: only {' and '.join(_EXPORTS)} can leave NMS out")
     selection = Selection.of(prototxt, **options)
     if suffix not in _EXPORTS:
-        return convert_weights(selection, weights, output, strict, verify)
+        return convert_weights(selection, weights, output, strict, verify, fork_options)
     refuse_overwriting(output, [selection.source, weights])
-    selection.resolve()[0].check(quiet=True)  # an export needs the input shapes
-    model = read(selection, weights, strict).module()
-    return _EXPORTS[suffix](model, output, free_size=free_size, verify=verify)
+    graph, _ = selection.resolve()
+    if any(blob.name not in graph.input_shapes for blob in graph.inputs):
+        graph.check(quiet=True)  # asks for them, as an export needs them
+    model = read(selection, weights, strict, fork_options).module()
+    return _EXPORTS[suffix](model, output, free_size=free_size, nms=nms, verify=verify)

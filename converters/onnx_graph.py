@@ -1,5 +1,6 @@
 """Turns an exported program into an ONNX file with plain operators and Caffe's names."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,44 @@ from torchcaffe.extras import require
 from torchcaffe.module import CaffeModule
 from torchcaffe.module.selection import claim_name
 
+from .detections import onnx_translations
 from .free_sizes import FreeSizes
 
 aten = torch.ops.aten
 
 OPSET = 18
 _LOWEST = torch.finfo(torch.float32).min
+_SHIFTS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
 _MAX_BYTES = 2**31 - 2**20
 
 
-def write(path: Path, program: ExportedProgram, model: CaffeModule, sizes: FreeSizes) -> None:
+def write(
+    path: Path, program: ExportedProgram, model: CaffeModule, sizes: FreeSizes, inner: Sequence[str]
+) -> None:
+    """The model's last outputs, named in `inner`, become values inside the graph."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
         raise ConversionError(f"{model._selection.source}: an ONNX file holds 2 GB; write a .pt2")
     _simplify(program)
-    result = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False)
+    table = onnx_translations(getattr(require("onnxscript", "onnx"), f"opset{OPSET}"))
+    result = torch.onnx.export(
+        program, dynamo=True, opset_version=OPSET, verbose=False, custom_translation_table=table
+    )
     assert result is not None
     _name_axes(result.model.graph, model, sizes)
     _name_blobs(result.model.graph, model)
+    for _ in inner:
+        result.model.graph.outputs.pop()
     result.model.graph.name = model._selection.definition.message.name or "net"
     require("onnxscript.ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(result.model)
     require("onnx", "onnx").save(result.model_proto, str(path), format="protobuf")
+
+
+def with_outputs(path: Path, names: Sequence[str]) -> bytes:
+    """The file's content, with those values as further outputs."""
+    model = require("onnx", "onnx").load(str(path), format="protobuf")
+    for name in names:
+        model.graph.output.add(name=name)
+    return model.SerializeToString()
 
 
 def _simplify(program: ExportedProgram) -> None:
@@ -41,6 +60,8 @@ def _simplify(program: ExportedProgram) -> None:
             node.target, node.args, node.kwargs = aten.sort.default, (node.args[0], *options), {}
         if node.target == aten.leaky_relu.default and node.args[1:] == (0,):
             node.target, node.args = aten.relu.default, node.args[:1]
+        if node.target in _SHIFTS and isinstance(node.args[1], float):
+            _keep_tiny_term(program.graph, node)
         adds_zero = node.target == aten.add_.Tensor and node.args[1] == 0
         # Only pooling's own, not one in a module that the user put in.
         skips_nan = node.target == aten.nan_to_num.default and node.args[1:2] == (_LOWEST,)
@@ -49,6 +70,16 @@ def _simplify(program: ExportedProgram) -> None:
                 node.replace_all_uses_with(node.args[0])
             program.graph.erase_node(node)
     program.graph_module.recompile()
+
+
+def _keep_tiny_term(graph: Any, node: Any) -> None:
+    """The exporter takes a scalar of up to 1e-8, such as an eps, for 0. It leaves a vector."""
+    (x, term), result = node.args[:2], node.meta["val"]
+    if 0 < abs(term) < 2e-8 and result.dim():
+        with graph.inserting_before(node):
+            like = {"dtype": result.dtype, "device": result.device}
+            node.args = (x, graph.call_function(aten.full.default, ([1], term), like))
+        node.args[1].meta["val"] = result.new_empty(1)
 
 
 def _name_axes(graph: Any, model: CaffeModule, sizes: FreeSizes) -> None:

@@ -1,5 +1,6 @@
 """state_dicts in .pt and .safetensors files."""
 
+import errno
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,7 +48,10 @@ def read(path: FilePath, kind: str) -> Mapping[str, Any]:
 def write(path: Path, state: Mapping[str, Tensor]) -> None:
     if path.suffix.lower() != ".safetensors":
         with path.open("wb") as file:  # given a name, torch would put it in the archive
-            torch.save(dict(state), file)
+            try:
+                torch.save(dict(state), file)
+            except RuntimeError as error:  # in closing the archive, it buries a full disk's error
+                raise error.__context__ or error from None
         return
     seen: set[int] = set()
     separate = {}
@@ -58,7 +62,7 @@ def write(path: Path, state: Mapping[str, Tensor]) -> None:
     try:
         library.save_file(separate, str(path), metadata={"format": "pt"})
     except require("safetensors", "safetensors").SafetensorError as error:
-        raise OSError(str(error)) from None
+        raise OSError(errno.EIO, str(error), str(path)) from None
 
 
 def check_is_state(state: object, source: str) -> None:

@@ -7,7 +7,13 @@ from google.protobuf.message import DecodeError
 
 from torchcaffe.errors import DefinitionError, FormatError, UnsupportedError
 from torchcaffe.formats import StoredWeights, read_weights, schema, write_definition
-from torchcaffe.formats.files import FilePath, is_binary, read_text, refuse_overwriting, replacing
+from torchcaffe.formats.files import (
+    FilePath,
+    is_binary,
+    read_prototxt,
+    refuse_overwriting,
+    replacing,
+)
 from torchcaffe.formats.prototxt import is_solver, parse_definition, parse_solver
 from torchcaffe.formats.upgrade import upgrade_net
 
@@ -22,7 +28,7 @@ def upgrade(source: FilePath, output: FilePath) -> str:
     if is_binary(start):
         _upgrade_weights(source, output)
         return "weights"
-    text = read_text(source)
+    text = read_prototxt(source)
     if is_solver(text):
         write_definition(output, parse_solver(text, str(source)))
         return "solver"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchcaffe.blob import to_tensor
+from torchcaffe.blob import to_array, to_tensor
 from torchcaffe.errors import UsageError, WeightsError, quoted, warn
 from torchcaffe.formats import (
+    StoredBlob,
+    StoredLayer,
     StoredWeights,
     read_weights,
     write_weights,
@@ -22,7 +25,14 @@ from torchcaffe.formats import (
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from torchcaffe.graph.build import StoredShapes
-from torchcaffe.graph.weights import initial_tensor, match_weights, stored_values, to_stored
+from torchcaffe.graph.dialects import settle
+from torchcaffe.graph.weights import (
+    SETTLED_TYPES,
+    initial_tensor,
+    match_weights,
+    stored_values,
+    to_stored,
+)
 from torchcaffe.module import CaffeModule
 from torchcaffe.module.selection import Selection
 from torchcaffe.shapes import Shape, show
@@ -35,6 +45,9 @@ Source = FilePath | StoredWeights | Mapping[str, Any] | None
 
 CAFFE_SUFFIXES = (".caffemodel", ".h5", ".hdf5")
 
+# A .safetensors file does not keep the order of its keys.
+_BLOB_ORDER = ("mean_sum", "variance_sum", "weight_sum", "weight", "bias")
+
 
 class NetOptions(TypedDict, total=False):
     """The options of `load` that choose a net."""
@@ -44,6 +57,7 @@ class NetOptions(TypedDict, total=False):
     phase: Phase
     level: int
     stages: Iterable[str] | None
+    allow_python: bool
 
 
 @dataclass
@@ -84,10 +98,11 @@ def to_state_dict(
     weights: Source = None,
     *,
     strict: bool = False,
+    fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> dict[str, Tensor]:
     """The weights under the keys of `load(...).state_dict()`. Input shapes are not needed."""
-    return read(Selection.of(prototxt, **options), weights, strict).state_dict()
+    return read(Selection.of(prototxt, **options), weights, strict, fork_options).state_dict()
 
 
 def from_state_dict(
@@ -96,6 +111,7 @@ def from_state_dict(
     output: FilePath,
     *,
     verify: bool = True,
+    fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> Check | None:
     """Write a state_dict as a caffemodel, or as HDF5 if `output` ends in .h5 or .hdf5.
@@ -104,15 +120,22 @@ def from_state_dict(
     """
     if Path(output).suffix.lower() in state_files.SUFFIXES:
         raise UsageError(f"{output}: from_state_dict writes Caffe's formats; name it .caffemodel")
-    return convert_weights(Selection.of(prototxt, **options), state, output, True, verify)
+    selection = Selection.of(prototxt, **options)
+    return convert_weights(selection, state, output, True, verify, fork_options)
 
 
 def convert_weights(
-    selection: Selection, source: Source, output: FilePath, strict: bool, verify: bool
+    selection: Selection,
+    source: Source,
+    output: FilePath,
+    strict: bool,
+    verify: bool,
+    fork_options: Iterable[str],
 ) -> Check | None:
     inputs = [selection.source, source if isinstance(source, str | os.PathLike) else None]
     refuse_overwriting(output, inputs)
-    weights = read(selection, source, strict)
+    fork_options = [fork_options] if isinstance(fork_options, str) else list(fork_options)
+    weights = read(selection, source, strict, fork_options)
     with replacing(output) as temporary:
         weights.write(temporary)
         if not verify:
@@ -123,7 +146,7 @@ def convert_weights(
             results = _results(weights, shapes)
         del weights  # so that one copy is in memory at a time
 
-        written = read(selection, temporary, strict=True, quiet=True)
+        written = read(selection, temporary, True, fork_options, quiet=True)
         if changed := [key for key, digest in written.digests().items() if digest != digests[key]]:
             raise mismatch(output, f"{quoted(changed)} changed")
         compared = f"{len(digests)} blobs, bit for bit"
@@ -133,15 +156,24 @@ def convert_weights(
         return compare(output, f"{compared}, and a run on {describe(shapes)}", results, got)
 
 
-def read(selection: Selection, source: Source, strict: bool, quiet: bool = False) -> Weights:
-    """Read weights of any kind for a net."""
+def read(
+    selection: Selection,
+    source: Source,
+    strict: bool,
+    fork_options: Iterable[str],
+    quiet: bool = False,
+) -> Weights:
+    """Read weights of any kind for a net. Its definition is settled by them, as in `load`."""
+    name = "the state_dict"
     if isinstance(source, str | os.PathLike):
-        if kind := state_files.kind_of(source):
-            return _from_state(selection, state_files.read(source, kind), str(source), quiet)
-        source = read_weights(source)
+        name, kind = str(source), state_files.kind_of(source)
+        source = state_files.read(source, kind) if kind else read_weights(source)
     if source is not None and not isinstance(source, StoredWeights):
-        return _from_state(selection, source, "the state_dict", quiet)
+        state_files.check_is_state(source, name)
+        selection = _settled(selection, _telling_blobs(selection, source), fork_options)
+        return _from_state(selection, source, name, quiet)
 
+    selection = _settled(selection, source, fork_options)
     graph, keys = selection.resolve(stored_shapes=None if source is None else {})
     if source is not None and any(node.guessed for node in graph.nodes):
         found = {
@@ -163,10 +195,33 @@ def read(selection: Selection, source: Source, strict: bool, quiet: bool = False
     return Weights(selection, graph, keys, tensors)
 
 
+def _settled(
+    selection: Selection, weights: StoredWeights | None, fork_options: Iterable[str]
+) -> Selection:
+    return replace(selection, definition=settle(selection.definition, weights, fork_options)[0])
+
+
+def _telling_blobs(selection: Selection, state: Mapping[str, Any]) -> StoredWeights:
+    """A state_dict's tensors for the layers whose blobs say which fork they are from."""
+    _, keys = selection.resolve(stored_shapes={})
+    held: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in state.items():
+        if isinstance(value, Tensor | np.ndarray):
+            module, _, name = str(key).rpartition(".")
+            held[module][name] = value
+    layers = []
+    for node in sorted(keys, key=lambda node: node.origin or 0):
+        if node.type in SETTLED_TYPES:
+            own = held[keys[node]]
+            names = sorted(own, key=lambda name: (*_BLOB_ORDER, name).index(name))
+            blobs = [StoredBlob(to_array(_plain(own[name]))) for name in names]
+            layers.append(StoredLayer(node.name, dict(enumerate(blobs))))
+    return StoredWeights(layers)
+
+
 def _from_state(
     selection: Selection, state: Mapping[str, Any], source: str, quiet: bool
 ) -> Weights:
-    state_files.check_is_state(state, source)
     graph, keys = selection.resolve(stored_shapes={})
     if any(node.guessed for node in graph.nodes):
         places = _entries(graph, keys).items()

@@ -1,10 +1,17 @@
 import shutil
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
+import torchcaffe
 from torchcaffe.cli import main
 from torchcaffe.devices import exact_convolutions
+from torchcaffe.layers import onednn
+
+if find_spec("torchcaffe.converters") is None:  # a checkout that is not installed, as in gpu-check
+    torchcaffe.__path__.append(str(Path(__file__).parents[1]))
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -17,6 +24,16 @@ def device(request):
     # The module's backward follows the user's TF32 setting, which is on by default.
     with exact_convolutions(torch.device("cuda")):
         yield "cuda"
+
+
+@pytest.fixture(params=["plain", "onednn"])
+def kernels(request, monkeypatch):
+    """Without oneDNN's private operators, and with them for even the least work."""
+    if request.param == "plain":
+        monkeypatch.setattr(onednn, "_DTYPES", ())
+    else:
+        monkeypatch.setattr(onednn, "LEAST_WORK", 4)
+    return request.param
 
 
 @pytest.fixture(autouse=True)

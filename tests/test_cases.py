@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchcaffe
+from torchcaffe.layers.registry import is_from_fork
 
-from .support.recording import CASE_NAMES, CASES, Recording, as_dict, assert_close
+from .support.recording import CASE_NAMES, CASES, Recording, as_dict, assert_close, in_channels_last
 from .support.reference import SHARED, needs_shared
 
 # Caffe's need-backward rules decide these gradients, where the module has autograd's.
@@ -33,6 +34,15 @@ def test_module_gives_every_blob(name, device):
 @pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - NEED_BACKWARD_CASES))
 def test_module_gradients(name, device):
     Recording.of_case(name).replay_module(device)
+
+
+@pytest.mark.parametrize("name", CASE_NAMES)
+def test_every_kernel_and_layout(name, kernels):
+    case = Recording.of_case(name)
+    case.replay_net()
+    case.replay_optimized()
+    if name not in NEED_BACKWARD_CASES:
+        case.replay_module(wrap=in_channels_last)
 
 
 @pytest.mark.parametrize("name", sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES))
@@ -94,9 +104,10 @@ def test_every_type_in_caffe_1_0_has_a_case():
     ours = [
         n
         for n, kind in torchcaffe.layer_types().items()
-        if kind.__module__.startswith("torchcaffe")
+        if kind.__module__.startswith("torchcaffe") and not is_from_fork(kind)
     ]
-    assert [name for name in ours if f'"{name}"' not in texts] == ["Clip", "Swish"]
+    # Two are newer than Caffe 1.0, and HDF5Output has no top to record.
+    assert [name for name in ours if f'"{name}"' not in texts] == ["Clip", "HDF5Output", "Swish"]
 
 
 @needs_shared

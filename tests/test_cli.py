@@ -157,3 +157,10 @@ def test_the_example_classifies_its_pictures(run, monkeypatch):
         )[-1]
         assert label.lower().replace(" ", "-").startswith(path.stem)
     assert (ROOT / "examples/fashion_mnist/net.caffemodel").stat().st_size < 500_000
+
+
+def test_predict_in_train_uses_the_batchs_statistics(run, tmp_path):
+    torchcaffe.Net(write(tmp_path, inputs(x=(2, 1)), layer("BatchNorm"))).save("net.caffemodel")
+    np.save("x.npy", [[1.0], [3.0]])
+    run("predict net.prototxt net.caffemodel x.npy --phase train -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), [[-1], [1]], atol=1e-4)

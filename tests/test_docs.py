@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -27,9 +28,20 @@ def test_links_lead_somewhere(page):
 )
 def test_snippets_run(page, tmp_path):
     """A page's snippets run in order, beside the example model."""
-    for file in (ROOT / "examples/fashion_mnist").glob("net.*"):
-        (tmp_path / file.name).write_bytes(file.read_bytes())
+    shutil.copytree(ROOT / "examples/fashion_mnist", tmp_path, dirs_exist_ok=True)
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     command = [sys.executable, "-c", "\n".join(snippets)]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_readmes_commands_run(run, tmp_path):
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("cv2")
+    shutil.copytree(ROOT / "examples/fashion_mnist", tmp_path, dirs_exist_ok=True)
+    solver = 'net: "net.prototxt" lr_policy: "fixed" max_iter: 1'
+    (tmp_path / "your_solver.prototxt").write_text(solver)
+    commands = re.findall(r"^torchcaffe ([^#\n]+)", PAGES[0].read_text(encoding="utf-8"), re.M)
+    assert len(commands) == 4
+    for command in commands:
+        assert run(command)

@@ -179,7 +179,8 @@ def test_shapes_are_checked_on_every_call(build):
 @BOTH
 @pytest.mark.parametrize("head", ['input: "x"', layer("Input", "", "x"), layer("Data", "", "x")])
 def test_undeclared_shapes_are_asked_for(build, head):
-    with pytest.raises(DefinitionError, match=r"input_shapes=\{'x'"):
+    opens_it = build is torchcaffe.Net and "Data" in head
+    with pytest.raises(DefinitionError, match="batch_size" if opens_it else r"input_shapes=\{'x'"):
         build(define(head, fc()))
     assert (
         build(define(head, fc()), input_shapes={"x": (1, 3)}).forward(x=torch.ones(1, 3))

@@ -72,7 +72,10 @@ def load_bias(path):
     ],
     ids=range(10),
 )
-def test_every_encoding_of_a_blob(tmp_path, blob, syntax):
+@pytest.mark.parametrize("as_if_large", [False, True])
+def test_every_encoding_of_a_blob(tmp_path, blob, syntax, as_if_large, monkeypatch):
+    if as_if_large:
+        monkeypatch.setattr("torchcaffe.formats.caffemodel._LARGE", 0)
     assert load_bias(weights_file(tmp_path, blob, syntax)) == VALUES
 
 

@@ -28,8 +28,8 @@ DISCRETE = {"ContrastiveLoss": (2,), "Embed": (0,), "Filter": (-1,)}
 pytestmark = pytest.mark.filterwarnings("ignore:.*last window is empty")
 
 
-def check(model, values, varied):
-    """Check the gradients of the varied inputs and of all parameters."""
+def check(model, values, varied, fast=False):
+    """Check the gradients of the varied inputs and all parameters; if `fast`, in one direction."""
     params = dict(model.named_parameters())
     start = [values[name] for name in varied] + list(params.values())
 
@@ -44,7 +44,7 @@ def check(model, values, varied):
 
     start = [tensor.detach().clone().requires_grad_() for tensor in start]
     assert any(result.requires_grad for result in run(*start))
-    assert torch.autograd.gradcheck(run, start, nondet_tol=1e-12)
+    assert torch.autograd.gradcheck(run, start, nondet_tol=1e-12, fast_mode=fast)
 
 
 @pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))

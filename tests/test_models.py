@@ -1,7 +1,5 @@
 """Public models, as their authors published them, against real Caffe."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -20,19 +18,16 @@ from .support.reference import (
     needs_shared,
     record,
     record_model,
+    skip_unless_full,
     with_input_layers,
 )
 
-pytestmark = needs_shared
+# HED is compared as BVLC Caffe runs it.
+pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:.*a Crop without settings")]
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
 FED_BY_DATA = [row for row in ROWS if row["input"].startswith("data layers")]
 DECLARED = [row for row in ROWS if has_declared_inputs(row)]
-FORKS = [
-    r
-    for r in model_rows()
-    if {r.get("layer_types_outside_bvlc"), r.get("fields_outside_bvlc")} != {"-"}
-]
 
 
 def name_of(row):
@@ -42,6 +37,7 @@ def name_of(row):
 @needs_caffe
 @pytest.mark.parametrize("row", DECLARED, ids=name_of)
 def test_every_blob_matches_caffe(row, scratch, record_property):
+    skip_unless_full(row, "lrcn/deploy_lstm", "waifu2x/cunet", "resnet/ResNet-152-deploy")
     prototxt, inputs = model_files(row)[0], draw_inputs(row)
     recorded, weights = record_model(row, inputs, scratch)
 
@@ -51,9 +47,12 @@ def test_every_blob_matches_caffe(row, scratch, record_property):
     errors = {n: relative_error(blob.data, recorded[f"data/{n}"]) for n, blob in net.blobs.items()}
     del net
     model = torchcaffe.load(prototxt, weights, strict=True)
+    fast = torchcaffe.optimize(model)  # before an LSTM has a state to hand on
     with torch.no_grad():
         for name, result in as_dict(model, model(**inputs)).items():
             errors[f"{name} of the module"] = relative_error(result, recorded[f"data/{name}"])
+    for name, result in as_dict(model, fast(**inputs)).items():
+        errors[f"{name} of the optimized copy"] = relative_error(result, recorded[f"data/{name}"])
     worst = max(errors, key=errors.get)
     record_property("relative_error", errors[worst])
     assert errors[worst] <= 1e-4, worst
@@ -118,21 +117,14 @@ def test_weights_of_any_fork_are_read(row):
     assert all(np.isfinite(blob.data).all() for blob in blobs)
 
 
-@pytest.mark.parametrize("row", FORKS, ids=name_of)
-def test_fork_nets_are_refused_with_all_that_they_need(row):
-    needed = f"{row['layer_types_outside_bvlc']},{row['fields_outside_bvlc']}"
-    words = [re.sub(r"^net\.|[=:].*", "", word) for word in needed.split(",") if word != "-"]
-    with pytest.raises(torchcaffe.UnsupportedError) as caught:
-        torchcaffe.load(model_files(row)[0], phase="train" if "train" in row["name"] else "test")
-    assert [word for word in words if word not in str(caught.value)] == []
-
-
 def test_outputs_stop_before_unsupported_layers():
-    folder = MODELS / "trained/ultraface-slim320"
-    first = torchcaffe.formats.read_definition(folder / "slim-320.prototxt").message.layer[3]
-    files = folder / "slim-320.prototxt", folder / "slim-320.caffemodel"
-    model = torchcaffe.load(*files, outputs=[first.top[0]])
-    assert model(torch.zeros(1, 3, 240, 320)).shape == (1, 16, 120, 160)
+    prototxt = MODELS / "definitions/mobilenet-ssd/train.prototxt"
+    definition = torchcaffe.formats.read_definition(prototxt)
+    definition.message.layer[0].type = "Data"
+    definition.unknown[:] = [field for field in definition.unknown if field.layer]
+    shapes = {"data": (1, 3, 300, 300), "label": (1, 1, 1, 8)}
+    model = torchcaffe.load(definition, phase="train", input_shapes=shapes, outputs="conv0")
+    assert model(torch.zeros(1, 3, 300, 300)).shape == (1, 32, 150, 150)
 
 
 def test_mean_file():

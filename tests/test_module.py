@@ -261,6 +261,7 @@ def test_compiles_with_inductor(model, device):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_traces(model):
     x = torch.randn(3, 3, 9, 12)
     torch.testing.assert_close(torch.jit.trace(model, torch.randn(2, 3, 8, 8))(x), model(x))

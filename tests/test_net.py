@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchcaffe import CaffeWarning, Net, UnsupportedError, UsageError, WeightsError
+from torchcaffe import CaffeWarning, Net, UsageError, WeightsError
 
 from .support.nets import FORCE, conv, define, fc, inputs, layer, shape, write
 from .support.recording import Recording, assert_close
@@ -218,12 +218,6 @@ def test_two_automatic_tops():
     net = Net(define(inputs(x=(1, 1), t=(1, 1)), *losses, times("x", "y", 1)))
     assert list(net.forward(x=[[2]], t=[[0]])) == ["y"]
     assert net.loss == 4
-
-
-def test_data_sources_are_refused_unless_replaced():
-    memory = "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 2 }"
-    with pytest.raises(UnsupportedError, match="data sources are not read"):
-        Net(define(layer("MemoryData", "", "x t", memory), fc()))
 
 
 def test_a_copy_is_independent():

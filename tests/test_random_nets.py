@@ -5,6 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from torchcaffe.layers import onednn
+
 from .support.random_nets import RandomNet
 from .support.recording import Recording
 from .support.reference import needs_caffe, record_all, require_recorded
@@ -44,10 +46,13 @@ def recorded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_agrees_with_caffe(recorded, seed):
+def test_agrees_with_caffe(recorded, seed, monkeypatch):
+    if seed % 3:  # these nets are too small to reach oneDNN's operators otherwise
+        monkeypatch.setattr(onednn, "LEAST_WORK", 4)
     prototxt, path = recorded[seed]
     recording = Recording(prototxt, require_recorded(path), assert_agrees)
     recording.replay_net(pinned=seed % 2 == 1)
     recording.replay_module_blobs()
+    recording.replay_optimized()
     if "force_backward" in prototxt.read_text():  # then Caffe's rules are autograd's
         recording.replay_module()

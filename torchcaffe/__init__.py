@@ -8,6 +8,7 @@ from .errors import (
     CaffeWarning,
     ConversionError,
     DefinitionError,
+    DivergenceError,
     FormatError,
     ShapeError,
     UnsupportedError,
@@ -16,12 +17,14 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from . import formats
+    from . import data, dnn, formats, solvers
     from .blob import Blob
     from .fillers import Filler
+    from .inference import optimize
     from .layers import Context, Layer, Param, layer_types, register_layer
     from .module import CaffeModule, load
     from .net import Net
+    from .solvers import Solver
 
 __version__ = "0.1.0"
 
@@ -33,24 +36,30 @@ __all__ = [
     "Context",
     "ConversionError",
     "DefinitionError",
+    "DivergenceError",
     "Filler",
     "FormatError",
     "Layer",
     "Net",
     "Param",
     "ShapeError",
+    "Solver",
     "UnsupportedError",
     "UsageError",
     "WeightsError",
     "converters",
+    "data",
+    "dnn",
     "formats",
     "layer_types",
     "load",
+    "optimize",
     "register_layer",
+    "solvers",
 ]
 
 # Imported on first use, so that `torchcaffe --help` does not wait for torch.
-_SUBPACKAGES = {"converters", "formats"}
+_SUBPACKAGES = {"converters", "data", "dnn", "formats", "solvers"}
 _HOMES = {
     "Blob": "blob",
     "CaffeModule": "module",
@@ -59,8 +68,10 @@ _HOMES = {
     "Layer": "layers",
     "Net": "net",
     "Param": "layers",
+    "Solver": "solvers",
     "layer_types": "layers",
     "load": "module",
+    "optimize": "inference",
     "register_layer": "layers",
 }
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .errors import UsageError
+from .errors import UsageError, warn
 
 Device = torch.device | str | int
 
@@ -18,6 +18,17 @@ def usable_device(device: Device, dtype: torch.dtype) -> torch.device:
         return torch.empty(0, dtype=dtype, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UsageError(f"device {device!r} cannot be used ({error}); try 'cpu'") from None
+
+
+def gpu_or_cpu(index: int, asker: str) -> torch.device:
+    """That GPU, or on a machine without any the CPU."""
+    if not torch.cuda.is_available():
+        warn(f"{asker} asks for a GPU, but torch finds none; running on the CPU")
+        return torch.device("cpu")
+    if not 0 <= index < torch.cuda.device_count():
+        last = torch.cuda.device_count() - 1
+        raise UsageError(f"{asker} asks for GPU {index}, but the GPUs here are 0 to {last}")
+    return torch.device("cuda", index)
 
 
 @contextmanager

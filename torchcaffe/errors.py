@@ -38,6 +38,10 @@ class ConversionError(CaffeError):
     """A model cannot be converted exactly, or the result does not match it."""
 
 
+class DivergenceError(CaffeError):
+    """Training has made the weights NaN or infinite."""
+
+
 class CaffeWarning(UserWarning):
     """The net runs, but perhaps not as its user expects."""
 
@@ -58,7 +62,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     # Every block's name ends in _param, which would make them all look alike.
     spellings = {choice.lower().removesuffix("_param"): choice for choice in choices}
-    stem = word.lower().removesuffix("_param")
+    stem = word.lower().removesuffix("_param")[:100]  # difflib is quadratic
     nearest = difflib.get_close_matches(stem, spellings, n=1, cutoff=0.8)
     return f" (did you mean {spellings[nearest[0]]!r}?)" if nearest else ""
 
@@ -66,3 +70,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Text from a user's file, with nothing in it that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

@@ -10,16 +10,22 @@ class Memory:
     """Values that one or more blobs see, each in its own shape.
 
     Until a user asks for them, the values are whichever tensor a layer last produced, in any
-    layout, and nobody writes into that tensor. After that the memory is pinned: one contiguous
+    layout. After that the memory is pinned: one contiguous
     buffer that results are copied into, so that the user's views stay live.
+
+    NumPy cannot view a GPU, so there it gets a mirror on the host. As in Caffe, whichever side was
+    last handed out for writing is copied to the other when that one is needed.
     """
 
     def __init__(self, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.capacity = capacity
         self.dtype = dtype
         self.device = device
+        self.spare = False  # nobody has read the latest tensor, so its next reader may overwrite it
         self._buffer: Tensor | None = None
         self._latest: Tensor | None = None  # when pinned, a view of the buffer
+        self._mirror: Tensor | None = None
+        self._mirror_is_ahead, self._mirror_is_behind = False, True
 
     @property
     def allocated(self) -> bool:
@@ -31,21 +37,51 @@ class Memory:
 
     def pin(self, shape: Shape) -> Tensor:
         """A new live, writable view."""
+        self._will_change()
+        return self._view(shape)
+
+    def _view(self, shape: Shape) -> Tensor:
         # A buffer made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             if self._buffer is None:
+                self.spare = False
                 self._buffer = torch.zeros(self.capacity, dtype=self.dtype, device=self.device)
                 latest, self._latest = self._latest, self._buffer
                 if latest is not None:
                     self._buffer[: latest.numel()].view(latest.shape).copy_(latest)
             return self._buffer[: count(shape)].view(shape).detach()
 
+    def on_host(self, shape: Shape) -> Tensor:
+        """A writable view on the CPU."""
+        return self.pin(shape) if self.device.type == "cpu" else self.mirror(shape)
+
+    def mirror(self, shape: Shape) -> Tensor:
+        with torch.inference_mode(False):
+            if self._mirror is None:
+                self._mirror = torch.empty(self.capacity, dtype=self.dtype, device="cpu")
+            if self._mirror_is_behind:
+                self._mirror.copy_(self._view((self.capacity,)))
+            self._mirror_is_ahead, self._mirror_is_behind = True, False
+            return self._mirror[: count(shape)].view(shape)
+
+    def _catch_up(self) -> None:
+        if self._mirror_is_ahead and self._mirror is not None:
+            self._view((self.capacity,)).copy_(self._mirror)
+            self._mirror_is_ahead = False
+
+    def _will_change(self) -> None:
+        self._catch_up()
+        self._mirror_is_behind = True
+
     def take(self, owned: Tensor) -> None:
         """Pin the memory to a contiguous tensor of full capacity that nobody else holds."""
         self._buffer, self._latest = owned.view(-1), owned
 
     def read(self, shape: Shape) -> Tensor:
-        """The values, not to be written."""
+        """The values, not to be written unless they were `spare`."""
+        self.spare = False
+        if self._mirror_is_ahead:
+            self._catch_up()
         latest = self._latest
         if latest is not None and latest.shape == shape:
             return latest
@@ -54,12 +90,18 @@ class Memory:
                 return torch.zeros(shape, dtype=self.dtype, device=self.device)
             if latest.numel() == count(shape):
                 return latest.reshape(shape)
-        self._latest = view = self.pin(shape)
+        self._latest = view = self._view(shape)
         return view
 
-    def write(self, values: Tensor) -> None:
-        """Store values. They may be kept as they are, so nobody may write into them later."""
+    def writable(self, shape: Shape) -> Tensor:
+        """Like `pin`, but quicker: the view is kept, so only its values may be changed."""
+        self._will_change()
+        return self.read(shape) if self._buffer is not None else self._view(shape)
+
+    def write(self, values: Tensor, spare: bool = False) -> None:
+        """Store values, which may be kept as they are. If `spare`, nobody else has them."""
         if self._buffer is None:
+            self.spare = spare and not values.is_inference()
             self._latest = values if values.dtype == self.dtype else values.to(self.dtype)
         else:
-            self.read(values.shape).copy_(values)
+            self.writable(values.shape).copy_(values)

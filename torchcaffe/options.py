@@ -6,13 +6,22 @@ from typing import Any
 from .errors import UsageError
 from .shapes import Shape
 
+FORK_OPTIONS = {
+    "hed_crop": "a Crop without settings aligns its bottoms, as in HED and the first FCNs",
+    "bn_inverse_std": "a BN's last blob is 1/sqrt(variance + eps), as in early yjxiong weights",
+}
+
 
 def add_net_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("choosing the net")
     group.add_argument("--phase", type=str.lower, choices=["train", "test"], default="test")
     group.add_argument("--stage", action="append", default=[], help="repeat, or list with commas")
     group.add_argument("--level", type=int, default=0)
-    group.add_argument(
+    add_input_shapes(group)
+
+
+def add_input_shapes(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
         "--input-shape",
         type=_named_shape,
         action="append",
@@ -30,6 +39,27 @@ def net_options(args: argparse.Namespace) -> dict[str, Any]:
         "level": args.level,
         "input_shapes": dict(args.input_shape),
     }
+
+
+def add_fork_option(parser: argparse.ArgumentParser) -> None:
+    """Gives `args.fork_options`, for the argument of that name."""
+    parser.add_argument(
+        "--fork-option",
+        dest="fork_options",
+        action="append",
+        default=[],
+        choices=list(FORK_OPTIONS),
+        help="what a fork's files cannot tell; repeat for several. "
+        + ". ".join(f"{name}: {meaning}" for name, meaning in FORK_OPTIONS.items()),
+    )
+
+
+def add_allow_python(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-python",
+        action="store_true",
+        help="import and run the Python layers that the prototxt names",
+    )
 
 
 def add_output(parser: argparse.ArgumentParser, what: str) -> None:

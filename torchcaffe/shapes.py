@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from .errors import ShapeError
+from .limits import MAX_AXES, MAX_COUNT
 
 Shape = tuple[int, ...]
-
-MAX_AXES = 32
-MAX_COUNT = 2**31 - 1
 
 
 def show(shape: Sequence[int]) -> str:
@@ -56,9 +54,12 @@ def require_same(shapes: Sequence[Shape]) -> None:
 
 
 def check_blob_shape(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_AXES:
+        raise ShapeError(f"a shape of {len(shape)} axes is past a blob's limits, {MAX_AXES} axes")
     if any(size < 0 for size in shape):
         raise ShapeError(f"shape {show(shape)} has a negative size")
-    if len(shape) > MAX_AXES or max((count(shape), *shape)) > MAX_COUNT:
+    # Torch multiplies the other sizes even where one is 0.
+    if count([size or 1 for size in shape]) > MAX_COUNT:
         raise ShapeError(
-            f"shape {show(shape)} is past a blob's limits, {MAX_AXES} axes and {MAX_COUNT} values"
+            f"shape {show(shape)} is past a blob's limits, {MAX_COUNT} values; use smaller sizes"
         )

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from torchcaffe.errors import UsageError, warn
-from torchcaffe.options import add_net_options, net_options
+from torchcaffe.errors import UsageError, printable, warn
+from torchcaffe.options import add_allow_python, add_fork_option, add_net_options, net_options
 
 from .. import files, mean
 
@@ -28,8 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--free-size", action="store_true", help="leave height and width free in .onnx and .pt2"
     )
+    parser.add_argument(
+        "--no-nms",
+        action="store_true",
+        help="end an SSD's .onnx or .pt2 at its decoded boxes and scores",
+    )
     parser.add_argument("--strict", action="store_true", help="fail if a layer gets no weights")
     parser.add_argument("--no-verify", action="store_true", help="skip the check of the result")
+    add_fork_option(parser)
+    add_allow_python(parser)
     add_net_options(parser)
 
 
@@ -48,9 +55,12 @@ def run(args: argparse.Namespace) -> int:
             args.output,
             outputs=args.blob,
             free_size=args.free_size,
+            nms=not args.no_nms,
+            fork_options=args.fork_options,
+            allow_python=args.allow_python,
             strict=args.strict,
             verify=verify,
             **net_options(args),
         )
-    print(f"wrote {args.output}; {check or 'not checked'}")
+    print(printable(f"wrote {args.output}; {check or 'not checked'}"))
     return 0

@@ -15,6 +15,7 @@ from torchcaffe.graph.weights import to_stored
 from torchcaffe.layers import Layer
 from torchcaffe.layers.activations import Clip, Swish
 from torchcaffe.layers.pooling import Pooling
+from torchcaffe.layers.registry import is_from_fork, is_users_type
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.shapes import Shape
 
@@ -33,12 +34,14 @@ def unchanged_net(
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
         return None
     graph, keys = model._selection.resolve()
+    # A net that needs a fork goes back in that fork's words.
+    forked = any(is_from_fork(type(node.layer)) for node in graph.nodes)
     tensors: dict[object, Tensor] = {}
     for node in (node for node in graph.nodes if node in keys):
         module = getattr(model, keys[node])
         if type(module) is not LayerModule or module._spec != LayerModule.spec_of(node):
             return None
-        if not _in_caffe_1_0(node.layer):
+        if not (_in_caffe_1_0(node.layer) or (forked and not is_users_type(node.type))):
             return None
         for param, spec in zip(node.params, node.param_specs, strict=True):
             tensor = getattr(module, spec.name)
@@ -46,32 +49,35 @@ def unchanged_net(
                 return None
 
     source = graph.definition
-    net = schema.bvlc().NetParameter(name=source.message.name)
+    net = (schema.text() if forked else schema.bvlc()).NetParameter(name=source.message.name)
     if source.message.force_backward:
         net.force_backward = True
     originals = dict(zip(source.origins, source.message.layer, strict=True))
     by_name = dict(zip(model.input_names, shapes, strict=True))
     for node in graph.nodes:
         if node.is_input:
-            net.layer.extend(_input_layer(node, by_name))
+            _add_input_layer(net, node, by_name)
         elif not node.inserted:
-            net.layer.append(_without(originals[node.origin], "include", "exclude"))
+            layer = (schema.to_text if forked else _for_caffe_1_0)(originals[node.origin])
+            net.layer.append(_without(layer, "include", "exclude"))
     return net, to_stored(graph, lambda param: tensors[param].float())
 
 
-def _input_layer(node: Node, shapes: Mapping[str, Shape]) -> list[Message]:
+def _add_input_layer(net: Message, node: Node, shapes: Mapping[str, Shape]) -> None:
     tops = [top.name for top in node.tops if top.name in shapes]
     settings = {"shape": [{"dim": shapes[name]} for name in tops]}
-    layer = schema.bvlc().LayerParameter(
-        name=node.name, type="Input", top=tops, input_param=settings
-    )
-    return [layer] if tops else []
+    if tops:
+        net.layer.add(name=node.name, type="Input", top=tops, input_param=settings)
 
 
 def _without(message: Message, *fields: str) -> Message:
-    copy = schema.to_bvlc(message)
     for name in ("blobs", *fields):
-        copy.ClearField(name)
+        message.ClearField(name)
+    return message
+
+
+def _for_caffe_1_0(message: Message) -> Message:
+    copy = schema.to_bvlc(message)
     if copy.pooling_param.HasField("round_mode"):  # CEIL here, and unknown to Caffe 1.0
         copy.pooling_param.ClearField("round_mode")
     return copy
@@ -127,7 +133,9 @@ def add_layer(net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor])
     shapes = layer.reshape(*(blob.shape for blob in blobs))
     if _in_caffe_1_0(layer):
         wiring = ("name", "bottom", "top", "include", "exclude", "loss_weight")
-        message = _without(schema.bvlc().LayerParameter.FromString(module._spec), *wiring)
+        message = _without(
+            _for_caffe_1_0(schema.bvlc().LayerParameter.FromString(module._spec)), *wiring
+        )
         if module._fixed_training is None:
             message.ClearField("phase")
         weights = [getattr(module, name).reshape(shape) for name, shape in module._params]
@@ -138,4 +146,7 @@ def add_layer(net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor])
         return [swish(net, blobs[0], layer.beta)]
     if isinstance(layer, Pooling) and layer.window and len(shapes) == 1:
         return [pool_planes(net, blobs[0], layer.pool, layer.window, shapes[0][2:])]
-    raise Inexpressible(f"this {layer.type} layer is not in Caffe 1.0")
+    hint = "; a fork's layers are written only in a model that is as `load` gave it"
+    raise Inexpressible(
+        f"this {layer.type} layer is not in Caffe 1.0{hint if is_from_fork(type(layer)) else ''}"
+    )

@@ -36,7 +36,7 @@ def to_caffe(
     """Write a module, as it computes in eval mode, as a prototxt and weights for stock Caffe 1.0.
 
     The files are for the shapes of `example_inputs`. Whatever Caffe cannot express exactly is
-    refused, all in one error.
+    refused, all in one error. An unchanged model from `load` that needs a fork is written for it.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"to_caffe takes an nn.Module, not {type(model).__name__}")

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from torchcaffe.converters import convert, to_onnx, to_pt2
 
 import torchcaffe
@@ -22,6 +24,7 @@ from ..support.reference import (
     needs_caffe,
     needs_shared,
     record_model,
+    skip_unless_full,
 )
 
 onnx = pytest.importorskip("onnx")
@@ -84,6 +87,7 @@ def runners():
 @needs_shared
 @pytest.mark.parametrize("row", MODELS, ids=lambda row: row["name"])
 def test_public_models_match_caffe(row, scratch, record_property):
+    skip_unless_full(row, "fcn8s/deploy", "mobilenet/mobilenet_v2_deploy", "caffenet/deploy")
     given = draw_inputs(row)
     recorded, weights = record_model(row, given, scratch)
     shapes = {name: values.shape for name, values in given.items()}
@@ -101,6 +105,8 @@ def test_public_models_match_caffe(row, scratch, record_property):
 @pytest.mark.filterwarnings("ignore::torchcaffe.CaffeWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_cases_match_caffe(name, tmp_path):
+    if name == "pooling/ave_empty_window" and Version(version("onnxruntime")) < Version("1.24"):
+        pytest.skip("this ONNX Runtime fuses the padding into a pooling that it then refuses")
     case = Recording.of_case(name)
     model = case.module()
     if model.training and "BatchNorm" in str(model):  # an export computes as in eval mode

@@ -32,6 +32,20 @@ def conv(bottom="x", top="y", settings="num_output: 2 kernel_size: 3", name=None
     return layer("Convolution", bottom, top, block, name)
 
 
+def residual_net(layers):
+    """Blocks of five layers, which keep their input finite at any depth."""
+    parts, block = [inputs(b0=(1, 4, 8, 8))], "num_output: 4 kernel_size: 3 pad: 1"
+    for i in range(layers // 5):
+        parts += [
+            conv(f"b{i}", f"c{i}", block),
+            layer("BatchNorm", f"c{i}", f"c{i}", "batch_norm_param { eps: 1 }", f"norm{i}"),
+            layer("Scale", f"c{i}", f"c{i}", "scale_param { filler { value: 0.001 } }", f"gain{i}"),
+            layer("Eltwise", f"b{i} c{i}", f"b{i + 1}"),
+            layer("ReLU", f"b{i + 1}", f"b{i + 1}", name=f"relu{i}"),
+        ]
+    return "".join(parts)
+
+
 def define(*parts):
     return parse_definition("".join(parts), "net.prototxt")
 

@@ -29,6 +29,22 @@ def relative_error(got, want):
     return float(np.abs(got - want).max(initial=0) / (np.abs(want).max(initial=0) or 1))
 
 
+def in_channels_last(function):
+    """The function, given its pictures in that layout, and sent their gradients in it."""
+
+    def moved(x):
+        return x.to(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    def call(*inputs):
+        results = function(*map(moved, inputs))
+        for y in results.values() if isinstance(results, dict) else [results]:
+            if y.requires_grad:
+                y.register_hook(moved)
+        return results
+
+    return call
+
+
 class Recording:
     def __init__(self, prototxt, path, check=assert_close):
         self.prototxt, self.check = prototxt, check
@@ -95,6 +111,20 @@ class Recording:
             results = as_dict(model, model(*self.inputs(model, device=device)))
         for name, value in self.arrays["data"].items():
             self.check(results[name], value, f"data of {name}")
+
+    def replay_optimized(self, device="cpu"):
+        """In TRAIN, Caffe's results are not those of eval mode, so the module stands in."""
+        model = self.module(device=device)
+        inputs, want = self.inputs(model, device=device), self.arrays["data"]
+        results = as_dict(model, torchcaffe.optimize(model)(*inputs))
+        if self.phase == 0:
+            want = {
+                n: y.numpy(force=True) for n, y in as_dict(model, model.eval()(*inputs)).items()
+            }
+        for name, result in results.items():
+            self.check(result, want.get(name, want.get("(automatic)")), f"optimized {name}")
+        for name, given in zip(model.input_names, inputs, strict=True):
+            np.testing.assert_array_equal(given.cpu(), self.arrays["in"][name])
 
     def replay_module(self, device="cpu", wrap=lambda model: model):
         """Check the outputs, and every gradient that Caffe's need-backward rules also ask for."""

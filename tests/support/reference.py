@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ SHARED = Path(os.environ.get("TORCHCAFFE_SHARED", ROOT.parent / "shared"))
 MODELS = SHARED / "models"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 CAFFE = Path(os.environ.get("TORCHCAFFE_REFERENCE", _CACHE / "reference-caffe/openblas"))
+OPENCV4 = Path(os.environ.get("TORCHCAFFE_OPENCV4", _CACHE / "reference-opencv4"))
 
 # Where this is set, as in CI, a missing reference fails the tests that need it.
 _REQUIRED = bool(os.environ.get("TORCHCAFFE_REQUIRE_REFERENCE"))
@@ -24,6 +26,9 @@ _REQUIRED = bool(os.environ.get("TORCHCAFFE_REQUIRE_REFERENCE"))
 needs_caffe = pytest.mark.skipif(
     not (_REQUIRED or (CAFFE / "bin/python").exists()),
     reason="needs real Caffe; see docs/contributing.md",
+)
+needs_opencv4 = pytest.mark.skipif(
+    not (_REQUIRED or (OPENCV4 / "cv2").exists()), reason="needs scripts/install-opencv4"
 )
 needs_shared = pytest.mark.skipif(
     not (_REQUIRED or MODELS.exists()), reason="needs the public models; see docs/contributing.md"
@@ -38,16 +43,32 @@ def run_caffe_python(*arguments):
     return done
 
 
-def record_all(folder, jobs):
-    """Run caffe_worker.py's jobs, and return the path of each recording."""
+def run_opencv4_python(*arguments):
+    """Run this Python with OpenCV 4 as its cv2, and return the finished process."""
+    command, variables = [sys.executable, *arguments], {**os.environ, "PYTHONPATH": str(OPENCV4)}
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=variables)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def record_all(folder, jobs, worker="caffe_worker.py"):
+    """Run a worker's jobs, and return the path of each recording."""
     paths = [Path(folder) / f"recording{index}.npz" for index in range(len(jobs))]
     listing = Path(folder) / "jobs.json"
     jobs = [{**job, "out": path} for job, path in zip(jobs, paths, strict=True)]
     listing.write_text(json.dumps(jobs, default=str))
     for path in paths:
         path.unlink(missing_ok=True)
-    run_caffe_python(Path(__file__).with_name("caffe_worker.py"), listing)
+    run_caffe_python(Path(__file__).with_name(worker), listing)
     return paths
+
+
+def run_caffe_tool(name, *arguments):
+    """Run one of real Caffe's programs, and return its log."""
+    command = [CAFFE / "bin" / name, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stderr
 
 
 def require_recorded(path):
@@ -81,6 +102,11 @@ def model_files(row):
 
 # Unless this is set, batches are cut to 2 and the largest pictures shrink, to keep the suite quick.
 FULL = bool(os.environ.get("TORCHCAFFE_FULL"))
+
+
+def skip_unless_full(row, *slow):
+    if row["name"] in slow and not FULL:
+        pytest.skip("slow; set TORCHCAFFE_FULL=1")
 
 
 def draw_inputs(row):

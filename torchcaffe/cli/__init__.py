@@ -4,14 +4,21 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..errors import CaffeError, CaffeWarning
+from ..errors import CaffeError, CaffeWarning, printable_lines
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
+    "train": (".train", "train or fine-tune a model"),
+    "test": (".test", "score a model on its data"),
+    "time": (".time", "time each layer of a model"),
+    "device_query": (".device_query", "describe GPUs"),
+    "convert_imageset": (".convert_imageset", "store listed images in an LMDB or LevelDB"),
+    "compute_image_mean": (".compute_image_mean", "average the images of a database"),
+    "extract_features": (".extract_features", "store a net's blobs for its data in databases"),
     "inspect": (".inspect", "list a net's layers, shapes, parameters and FLOPs, and its problems"),
     "predict": (".predict", "run a model on images or .npy arrays"),
     "convert": ("..converters.commands.convert", "convert a model or a mean file, and check it"),
@@ -34,26 +41,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"torchcaffe {name}", description=summary)
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(argv[1:])
+    return run_reporting(name, lambda: command.run(args))
+
+
+def run_reporting(name: str, run: Callable[[], int]) -> int:
+    """Run a command. Its warnings and its error become lines on stderr."""
     with warnings.catch_warnings():
         warnings.simplefilter("default", CaffeWarning)
         warnings.showwarning = _show_warning
         try:
-            return int(command.run(args))
+            return int(run())
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        except (CaffeError, OSError) as error:
-            print(f"torchcaffe {name}: error: {_explain(error)}", file=sys.stderr)
+        except (CaffeError, OSError, MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not _is_lack_of_memory(error):
+                raise
+            print(f"torchcaffe {name}: error: {printable_lines(_explain(error))}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             return 130
 
 
+def _is_lack_of_memory(error: Exception) -> bool:
+    signs = ("can't allocate memory", "out of memory")  # torch's, on the CPU and on CUDA
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def _explain(error: Exception) -> str:
+    if not isinstance(error, CaffeError) and _is_lack_of_memory(error):
+        return "there is not enough memory; use a smaller batch or input"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error)
 
 
 def _show_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(f"warning: {printable_lines(str(message))}", file=sys.stderr)

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import printable, quoted
-from ..formats import read_weights
+from ..errors import printable, printable_lines, quoted
 from ..graph import Graph, Node, resolve
+from ..graph.dialects import settle
 from ..graph.weights import match_weights
-from ..options import add_net_options, net_options
+from ..options import add_fork_option, add_net_options, net_options
 from ..shapes import brief, count
 
 
@@ -21,14 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("weights", nargs="?", help="a caffemodel or HDF5 file to check against it")
     parser.add_argument("--splits", action="store_true", help="list inserted Split layers too")
     add_net_options(parser)
+    add_fork_option(parser)
     parser.epilog = "Exits with 1 if the model cannot be loaded as it is."
 
 
 def run(args: argparse.Namespace) -> int:
-    graph = resolve(args.prototxt, **net_options(args))
+    definition, weights = settle(args.prototxt, args.weights or None, args.fork_options)
+    graph = resolve(definition, **net_options(args))
     problems, notes = [str(error) for error in graph.problems()], graph.cautions()
-    if args.weights:
-        match = match_weights(graph, read_weights(args.weights))
+    if weights:
+        match = match_weights(graph, weights)
         problems += [f"{args.weights}: {misfit}" for misfit in match.misfits]
         if match.uncovered:
             text = f"{args.weights}: layers left without weights: {quoted(match.uncovered)}"
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     _print_totals(graph)
     for title, lines in (("Notes", notes), ("Problems", problems)):
         if lines:
-            print(f"\n{title}:", *lines, sep="\n  ")
+            print(f"\n{title}:", *map(printable_lines, lines), sep="\n  ")
     return 1 if problems else 0
 
 

@@ -1,9 +1,11 @@
 """`torchcaffe predict`."""
 
 import argparse
+import re
 import zipfile
 from collections import defaultdict
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -11,8 +13,10 @@ import torch
 from ..errors import CaffeError, ShapeError, UsageError, printable, quoted
 from ..formats.blobs import Array
 from ..formats.files import read_text, refuse_overwriting, replacing
-from ..module import CaffeModule, load
-from ..options import add_net_options, net_options
+from ..inference import optimize
+from ..module import load
+from ..module.calling import NamedInputs
+from ..options import add_allow_python, add_fork_option, add_net_options, net_options
 from ..shapes import count, show
 from .predict_inputs import add_input_options, parse_mean, read_input, subtract_mean
 
@@ -45,13 +49,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the blobs to a .npz file by name, or one blob to a .npy file",
     )
     add_net_options(parser)
+    add_fork_option(parser)
+    add_allow_python(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.top < 1:
         raise UsageError("--top must be at least 1")
     options = {"outputs": args.blob, "strict": args.strict, "device": args.device}
-    model = load(args.prototxt, args.weights, **options, **net_options(args))
+    options |= {"fork_options": args.fork_options, "allow_python": args.allow_python}
+    loaded = load(args.prototxt, args.weights, **options, **net_options(args)).requires_grad_(False)
+    # The copy computes as in TEST, and a Python layer may hold what cannot be copied.
+    model = loaded if loaded.training or args.allow_python else optimize(loaded)
     runs, mean, labels = _runs(model, args.inputs), parse_mean(args.mean), _read_labels(args.labels)
     if args.save:
         _check_destination(args, model, runs)
@@ -73,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _runs(model: CaffeModule, given: list[str]) -> list[dict[str, str]]:
+def _runs(model: NamedInputs, given: list[str]) -> list[dict[str, str]]:
     """The file of each input, for each run."""
     names = model.input_names
     named = {name: path for name, _, path in (text.partition("=") for text in given) if path}
@@ -88,7 +97,7 @@ def _runs(model: CaffeModule, given: list[str]) -> list[dict[str, str]]:
 
 
 def _run_model(
-    model: CaffeModule, files: dict[str, str], mean: Array, args: argparse.Namespace
+    model: NamedInputs, files: dict[str, str], mean: Array, args: argparse.Namespace
 ) -> dict[str, Array]:
     inputs = {
         name: read_input(path, model.input_shapes[name], args) for name, path in files.items()
@@ -100,8 +109,7 @@ def _run_model(
     try:
         for name in pictures or list(inputs)[:1]:
             inputs[name] = subtract_mean(inputs[name], mean) * np.float32(args.scale)
-        with torch.no_grad():
-            results = model(*[torch.tensor(batch, device=args.device) for batch in inputs.values()])
+        results = model(*[torch.tensor(batch, device=args.device) for batch in inputs.values()])
     except CaffeError as error:
         raise type(error)(f"{', '.join(files.values())}: {error}") from None
     if not isinstance(results, dict):
@@ -138,7 +146,7 @@ def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
 
 
 def _check_destination(
-    args: argparse.Namespace, model: CaffeModule, runs: list[dict[str, str]]
+    args: argparse.Namespace, model: NamedInputs, runs: list[dict[str, str]]
 ) -> None:
     suffix = Path(args.save).suffix
     if suffix not in (".npy", ".npz"):
@@ -168,5 +176,11 @@ def _save(path: str, blobs: dict[str, Array]) -> None:
         # np.savez would take a blob called "file" for its own argument.
         with zipfile.ZipFile(temporary, "w") as archive:
             for name, blob in blobs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                with archive.open(f"{_member_name(name)}.npy", "w", force_zip64=True) as entry:
                     np.save(entry, blob)
+
+
+def _member_name(blob: str) -> str:
+    """Percent-encoded where, unzipped, it would lead out of the folder."""
+    is_plain = blob.isprintable() and not re.search(r"^/|\.\.|[\\:]", blob)
+    return blob if is_plain else quote(blob, safe="").replace(".", "%2E")

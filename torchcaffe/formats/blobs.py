@@ -11,9 +11,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import FormatError
+from ..limits import MAX_AXES
 from ..shapes import Shape, count, show
 from . import schema
-from .files import FilePath, replacing
+from .files import FilePath, failed_download, replacing
 from .framing import Chunks, framed
 from .schema import Message
 
@@ -22,7 +23,7 @@ _Result = TypeVar("_Result")
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
-_DATA_NUMBER, _VARINT = 5, 0
+DATA_NUMBER, _VARINT = 5, 0
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,20 @@ class MiscountError(FormatError):
     """A blob's values do not fill its shape. In the view with buffers, they may be unpacked."""
 
 
-def decode(message: Message) -> StoredBlob:
-    """Read a BlobProto of either weights view."""
+def decode(message: Message, floats: Array | None = None) -> StoredBlob:
+    """Read a BlobProto of either weights view. `floats` is its `data`, if that was read apart."""
     legacy = any(message.HasField(axis) for axis in _LEGACY_AXES)
     shape = tuple(
         [getattr(message, axis) for axis in _LEGACY_AXES] if legacy else message.shape.dim
     )
+    if len(shape) > MAX_AXES:
+        raise FormatError(f"a blob has {len(shape)} axes; the file is damaged")
     data, diff = _values(message, "data"), _values(message, "diff")
+    if floats is not None and not message.double_data:
+        data = floats
     if min(shape, default=0) < 0 or data.size != count(shape) or diff.size not in (0, data.size):
         first = next(iter(UnknownFieldSet(message)), None)
-        if first is not None and (first.field_number, first.wire_type) == (_DATA_NUMBER, _VARINT):
+        if first is not None and (first.field_number, first.wire_type) == (DATA_NUMBER, _VARINT):
             raise FormatError("the blobs are in the format of C3D v1.0, which is not supported")
         raise MiscountError(
             f"a blob of shape {show(shape)} holds {data.size} values and {diff.size} diffs; "
@@ -109,10 +114,12 @@ def to_bytes(blob: StoredBlob) -> bytes:
 
 def read_blob(path: FilePath) -> Array:
     """Read a BlobProto file (.binaryproto), in the shape that it states."""
+    content = Path(path).read_bytes()
     try:
-        return from_bytes(Path(path).read_bytes()).data.copy()
+        return from_bytes(content).data.copy()
     except FormatError as error:
-        raise FormatError(f"{path}: cannot be read as a BlobProto file: {error}") from None
+        reason = failed_download(content[:1024].decode(errors="replace")) or error
+        raise FormatError(f"{path}: cannot be read as a BlobProto file: {reason}") from None
 
 
 def write_blob(path: FilePath, values: ArrayLike) -> None:

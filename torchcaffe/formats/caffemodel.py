@@ -1,6 +1,8 @@
 """Binary weights. Layer settings in these files are never read: forks number them differently."""
 
+import io
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +12,7 @@ from google.protobuf.message import DecodeError
 from ..errors import FormatError, UsageError
 from . import blobs, schema
 from .files import FilePath, failed_download, is_binary, replacing
-from .framing import Chunks, delimited_fields, framed
+from .framing import Chunks, Field, fields, framed
 from .schema import Message
 from .stored import StoredLayer, StoredWeights
 
@@ -19,20 +21,21 @@ MAX_BYTES = 2**31 - 1
 # Field numbers: a net's name, its V1 layers and its layers; a layer's blobs.
 _NAME, _V1_LAYER, _LAYER, _BLOBS = 1, 2, 100, 7
 _LAYER_MESSAGES = {_V1_LAYER: "V1LayerParameter", _LAYER: "LayerParameter"}
-_WORTH_MAPPING = 2**20
+_LARGE, _FEW_FIELDS = 2**20, 16
 
 
 def read(path: FilePath) -> StoredWeights:
     name, layers, old_syntax = b"", [], False
     try:
         with Path(path).open("rb") as file:
-            for number, offset, size in list(delimited_fields(file)):
-                if number == _NAME:
-                    name = _content(file, offset, size).tobytes()
-                elif number in _LAYER_MESSAGES:
-                    content = partial(_content, file, offset, size)
-                    layers.append(blobs.parse(_LAYER_MESSAGES[number], content, _decode_layer))
-                    old_syntax |= number == _V1_LAYER
+            for field in fields(file, 0, file.seek(0, io.SEEK_END)):
+                if field.number == _NAME and not field.is_delimited:
+                    raise DecodeError("a solver state or a blob")
+                if field.number == _NAME:
+                    name = _content(file, field.start, field.end)
+                elif field.number in _LAYER_MESSAGES and field.is_delimited:
+                    layers.append(_read_layer(file, field))
+                    old_syntax |= field.number == _V1_LAYER
     except DecodeError:
         raise _not_weights(path) from None
     except FormatError as error:
@@ -48,15 +51,45 @@ def write(path: FilePath, weights: StoredWeights) -> None:
         chunks += framed(_LAYER, _encode_layer(layer))
     if sum(map(len, chunks)) > MAX_BYTES:
         raise UsageError(f"{path}: a binary caffemodel holds at most 2 GB; save as HDF5 (.h5)")
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with replacing(path, keep_suffix=False) as temporary, temporary.open("wb") as file:
         file.writelines(chunks)
 
 
-def _content(file: BinaryIO, offset: int, size: int) -> memoryview:
-    if size >= _WORTH_MAPPING:
-        return np.memmap(file, np.uint8, "r", offset, size).data
-    file.seek(offset)
-    return memoryview(file.read(size))
+def _content(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _read_layer(file: BinaryIO, layer: Field) -> StoredLayer:
+    kind = _LAYER_MESSAGES[layer.number]
+    if layer.end - layer.start >= _LARGE and (found := _read_large_layer(file, layer, kind)):
+        return found
+    return blobs.parse(kind, partial(_content, file, layer.start, layer.end), _decode_layer)
+
+
+def _read_large_layer(file: BinaryIO, layer: Field, kind: str) -> StoredLayer | None:
+    """Read packed floats straight into their arrays. A layer in any other form gives None."""
+    known = getattr(schema.weights(), kind).DESCRIPTOR.fields_by_name
+    name, arrays = b"", []
+    for part in fields(file, layer.start, layer.end):
+        if part.is_delimited and part.number == known["name"].number:
+            name = _content(file, part.start, part.end)
+        elif part.is_delimited and part.number == known["blobs"].number:
+            inner = list(islice(fields(file, part.start, part.end), _FEW_FIELDS))
+            packed = [field for field in inner if field.number == blobs.DATA_NUMBER]
+            if len(packed) != 1 or inner[-1].end != part.end or not packed[0].is_delimited:
+                return None
+            _, _, tag, start, end = packed[0]
+            if (end - start) % 4:
+                return None
+            rest = _content(file, part.start, tag) + _content(file, end, part.end)
+            file.seek(start)
+            data = np.fromfile(file, "<f4", (end - start) // 4)
+            try:
+                arrays.append(blobs.decode(schema.weights().BlobProto.FromString(rest), data))
+            except FormatError:
+                return None
+    return StoredLayer(name.decode(errors="replace"), dict(enumerate(arrays))) if arrays else None
 
 
 def _encode_layer(layer: StoredLayer) -> Chunks:

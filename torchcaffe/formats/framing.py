@@ -1,12 +1,11 @@
 """The tag and length in front of a protobuf field.
 
 Protobuf holds a message two or three times over while it parses or writes it. Knowing where its
-fields start lets a caffemodel be read a layer at a time, and written straight from its arrays.
+fields start lets a caffemodel's arrays be read and written without a copy.
 """
 
-import io
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -21,21 +20,27 @@ def framed(number: int, chunks: Sequence[bytes | memoryview]) -> Chunks:
     return [_varint(number << 3 | _DELIMITED) + _varint(sum(map(len, chunks))), *chunks]
 
 
-def delimited_fields(file: BinaryIO) -> Iterator[tuple[int, int, int]]:
-    """The number, offset and size of each length-delimited field of the message in a file."""
-    position, end = 0, file.seek(0, io.SEEK_END)
+class Field(NamedTuple):
+    number: int
+    is_delimited: bool
+    tag: int  # these three are positions in the file
+    start: int
+    end: int
+
+
+def fields(file: BinaryIO, position: int, end: int) -> Iterator[Field]:
+    """The fields of the message that lies between those positions in a file."""
     while position < end:
-        file.seek(position)
+        tag = file.seek(position)
         number, wire_type = divmod(_read_varint(file), 8)
         if not number or wire_type not in (_VARINT, _DELIMITED, *_FIXED_SIZES):
             raise DecodeError("not a field")
         size = _FIXED_SIZES.get(wire_type) or _read_varint(file)
-        offset = file.tell()
-        position = offset + (0 if wire_type == _VARINT else size)
+        start = file.tell()
+        position = start + (0 if wire_type == _VARINT else size)
         if position > end:
             raise DecodeError("a field is cut off")
-        if wire_type == _DELIMITED:
-            yield number, offset, size
+        yield Field(number, wire_type == _DELIMITED, tag, start, position)
 
 
 def _varint(value: int) -> bytes:

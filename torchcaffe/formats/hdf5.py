@@ -1,16 +1,23 @@
 """HDF5 weights: /data/<layer>/<index>, and /diff likewise. A '/' in a name nests groups."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
 
 from ..errors import FormatError, UsageError, quoted
+from ..limits import MAX_PARAMETERS
 from .blobs import Array, StoredBlob
 from .files import FilePath, replacing
 from .stored import StoredLayer, StoredWeights
 
 _Arrays = dict[str, dict[int, Array]]
+
+DAMAGE = (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)  # h5py's errors
+_BEST_COMPRESSION, _SLACK = 1100, 2**26  # gzip's ratio on zeros, and bytes
 
 
 def is_hdf5(path: FilePath) -> bool:
@@ -25,9 +32,14 @@ def group_name(layer_name: str) -> str:
 def read(path: FilePath) -> StoredWeights:
     try:
         with h5py.File(path, "r") as file:
-            data, diff = _read_arrays(file, "data"), _read_arrays(file, "diff")
-    except (OSError, FormatError) as error:
+            datasets = own_datasets(file)
+            data, diff = _read_arrays(datasets, "data"), _read_arrays(datasets, "diff")
+    except FormatError as error:
         raise FormatError(f"{path}: cannot read these HDF5 weights: {error}") from None
+    except DAMAGE as error:
+        raise FormatError(
+            f"{path}: these HDF5 weights are damaged or cut off; fetch them again ({error})"
+        ) from None
     if not data:
         raise FormatError(
             f"{path}: this HDF5 file has no /data/<layer>/<index>, so it is not Caffe's weights; "
@@ -43,15 +55,26 @@ def read(path: FilePath) -> StoredWeights:
     return StoredWeights(layers, source=str(path), hdf5=True)
 
 
+@contextmanager
+def creating(path: FilePath) -> Iterator[h5py.File]:
+    # Through a Python file, a full disk is a plain OSError.
+    with (
+        replacing(path, keep_suffix=False) as temporary,
+        temporary.open("w+b") as raw,
+        h5py.File(raw, "w") as file,
+    ):
+        yield file
+
+
 def write(path: FilePath, weights: StoredWeights) -> None:
     _check_names(path, [layer for layer in weights.layers if layer.blobs])
     with_diff = any(b.diff is not None for layer in weights.layers for b in layer.blobs.values())
-    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+    with creating(path) as file:
         roots = [file.create_group(root) for root in ("data", "diff")[: 1 + with_diff]]
         for layer in weights.layers:
             name = group_name(layer.name)
             # Caffe would count an empty nested group as one of its parent's blobs.
-            if not layer.blobs and (not name or "/" in name):
+            if not layer.blobs and (not name or "/" in name or "\0" in name):
                 continue
             groups = [root.require_group(name) for root in roots]
             for index, blob in layer.blobs.items():
@@ -67,31 +90,46 @@ def _check_names(path: FilePath, layers: list[StoredLayer]) -> None:
     clashes = [
         name
         for name, times in uses.items()
-        if times > 1 or not name or datasets & {name, *(p.as_posix() for p in Path(name).parents)}
+        if times > 1
+        or not name
+        or "\0" in name
+        or datasets & {name, *(p.as_posix() for p in Path(name).parents)}
     ]
     if clashes:
         raise UsageError(
-            f"{path}: HDF5 stores layers by name, and these names are empty or clash: "
+            f"{path}: HDF5 stores layers by name, and these names are empty, hold a NUL or clash: "
             f"{quoted(clashes)}; rename the layers, or save a binary caffemodel"
         )
 
 
-def _read_arrays(file: h5py.File, root: str) -> _Arrays:
-    arrays: _Arrays = {}
+def own_datasets(file: h5py.File) -> dict[str, h5py.Dataset]:
+    """By path. Only hard links are followed, so nothing outside the file is read."""
+    found: dict[str, h5py.Dataset] = {}
 
     def visit(name: str | bytes, item: h5py.HLObject) -> None:
-        name = name.decode(errors="replace") if isinstance(name, bytes) else name
-        layer, _, index = name.rpartition("/")
-        if not (layer and index.isdecimal() and isinstance(item, h5py.Dataset)):
-            return
-        if item.external or item.is_virtual:
-            raise FormatError(f"/{root}/{name} is stored in another file")
-        if item.dtype.kind not in "fiu" or item.shape is None:
-            raise FormatError(f"/{root}/{name} does not hold numbers")
-        arrays.setdefault(layer, {})[int(index)] = item[...]
+        if isinstance(item, h5py.Dataset):
+            found[name.decode(errors="replace") if isinstance(name, bytes) else name] = item
 
-    # visititems follows hard links only, so nothing outside the file is read.
-    linked = isinstance(file.get(root, getlink=True), h5py.HardLink)
-    if linked and isinstance(file[root], h5py.Group):
-        file[root].visititems(visit)
+    file.visititems(visit)
+    for name, dataset in found.items():
+        if dataset.external or dataset.is_virtual:
+            raise FormatError(f"/{name} is stored in another file")
+    # A dataset may state any size, and take no room for it.
+    stated = sum((dataset.size or 0) * dataset.dtype.itemsize for dataset in found.values())
+    if stated > _SLACK + _BEST_COMPRESSION * file.id.get_filesize() or stated > 8 * MAX_PARAMETERS:
+        raise FormatError(f"it states {stated} bytes of data, past the limit for its size")
+    return found
+
+
+def numbers(dataset: h5py.Dataset) -> Array:
+    if dataset.dtype.kind not in "fiu" or dataset.shape is None:
+        raise FormatError(f"{dataset.name} does not hold numbers")
+    return dataset[...]
+
+
+def _read_arrays(datasets: dict[str, h5py.Dataset], root: str) -> _Arrays:
+    arrays: _Arrays = {}
+    for name, dataset in datasets.items():
+        if found := re.fullmatch(rf"{root}/(.+)/([0-9]{{1,9}})", name, re.DOTALL):
+            arrays.setdefault(found[1], {})[int(found[2])] = numbers(dataset)
     return arrays

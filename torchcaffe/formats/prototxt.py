@@ -9,9 +9,11 @@ from google.protobuf import text_format
 
 from ..errors import DefinitionError, FormatError, UnsupportedError
 from . import schema
-from .files import FilePath, failed_download, is_binary, read_text, replacing
-from .scan import UnknownField, scan
+from .files import FilePath, read_prototxt, replacing
+from .fork_fields import may_have_default_only
+from .scan import Scan, UnknownField, scan
 from .schema import Message
+from .screening import screen
 from .upgrade import upgrade_net, upgrade_solver
 
 
@@ -45,18 +47,12 @@ class Definition:
 
 
 def read_definition(path: FilePath) -> Definition:
-    return parse_definition(read_text(path), str(path))
+    return parse_definition(read_prototxt(path), str(path))
 
 
 def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
     """Parse a net. Unknown fields are listed in the result, and refused when a net is built."""
-    if reason := failed_download(text[:1024]):
-        raise FormatError(f"{source}: {reason}")
-    if is_binary(text[:1024]):
-        raise FormatError(
-            f"{source}: this is a binary file, not a prototxt in UTF-8; "
-            "the prototxt comes first and the weights second"
-        )
+    screen(text, source, "the prototxt comes first and the weights second")
     message, unknown = _parse(text, source, schema.text().NetParameter)
     if not (message.layer or message.layers or message.input):
         if is_solver(text):
@@ -72,7 +68,7 @@ def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
 def write_definition(path: FilePath, definition: Definition | Message) -> None:
     """Write a Definition, or any of Caffe's messages, as a prototxt."""
     if isinstance(definition, Definition):
-        _refuse_unknown(definition.source, definition.unknown)
+        _refuse_unknown(definition.source, definition.unknown, "these fields would be lost")
         definition = definition.message
     with replacing(path) as temporary:
         temporary.write_text(text_format.MessageToString(definition), encoding="utf-8")
@@ -80,16 +76,19 @@ def write_definition(path: FilePath, definition: Definition | Message) -> None:
 
 def is_solver(text: str) -> bool:
     try:
+        screen(text, "", "")
         message, _ = _parse(text, "", schema.text().SolverParameter)
     except FormatError:
         return False
-    return any(field.name != "debug_info" for field, _ in message.ListFields())  # nets have it too
+    shared_with_nets = ("debug_info", "engine")
+    return any(field.name not in shared_with_nets for field, _ in message.ListFields())
 
 
 def parse_solver(text: str, source: str) -> Message:
     """A SolverParameter in today's syntax."""
+    screen(text, source, "give the solver's prototxt")
     message, unknown = _parse(text, source, schema.text().SolverParameter)
-    _refuse_unknown(source, unknown)
+    _refuse_unknown(source, unknown, "this solver cannot run; remove what is not supported")
     try:
         upgrade_solver(message)
     except DefinitionError as error:
@@ -97,20 +96,24 @@ def parse_solver(text: str, source: str) -> Message:
     return message
 
 
-def _refuse_unknown(source: str, unknown: list[UnknownField]) -> None:
+def _refuse_unknown(source: str, unknown: list[UnknownField], heading: str) -> None:
     if unknown:
         lines = [f"{source}:{field.line}: {field.text}" for field in unknown]
-        raise UnsupportedError("these fields would be lost:\n  " + "\n  ".join(lines))
+        raise UnsupportedError("\n  ".join([f"{heading}:", *lines]))
 
 
 def _parse(text: str, source: str, kind: Any) -> tuple[Message, list[UnknownField]]:
     try:
         try:
-            return text_format.Parse(text, kind()), []
+            message = text_format.Parse(text, kind())
         except text_format.ParseError:
             found = scan(text, kind.DESCRIPTOR)
             if not found.unknown:
                 raise
+        else:
+            found = scan(text, kind.DESCRIPTOR) if may_have_default_only(text) else Scan()
+            if not found.unknown:
+                return message, []
         return text_format.Parse(found.known_text, kind()), found.unknown
     except text_format.ParseError as error:
         # The parser's message repeats the position and the whole line.

@@ -1,23 +1,24 @@
 """A pass over a prototxt's tokens, for what protobuf's parser does not tell.
 
 That parser stops at the first unknown field and keeps no positions. This pass runs only when
-there is something to report.
+there may be something to report.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import message_factory, text_format
 
 from ..errors import did_you_mean
+from .fork_fields import DEFAULT_ONLY
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
 
 
 @dataclass(frozen=True)
 class UnknownField:
-    """A field, or an enum's value, that the schema lacks."""
+    """A field, or a value of one, that we do not support."""
 
     line: int
     layer: int | None  # position among the file's layers
@@ -83,17 +84,19 @@ class _Scanner:
             self._keep(*self._take_if(",", ";"))
             return
         if len(head) == 1 and self._tokens.token not in _CLOSERS:
-            self._keep(*head)  # a stray word: bad syntax again
-            return
+            raise text_format.ParseError(f"expected ':' or '{{' after {name!r}", line, 1)
         value = self._value()
         end = self._take_if(",", ";")
-        word = value[0][1]
+        word, written = value[0][1], " ".join(token for _, token in value)
         if known is None:
             hint = did_you_mean(name, descriptor.fields_by_name)
             self._report(line, path, f"field {'.'.join(path)!r} is not supported{hint}")
         elif known.enum_type and word.isidentifier() and word not in known.enum_type.values_by_name:
             hint = did_you_mean(word, known.enum_type.values_by_name)
             self._report(line, path, f"'{'.'.join(path)}: {word}' is not supported{hint}")
+        elif (descriptor.name, name) in DEFAULT_ONLY and _is_set(known, written):
+            hint = DEFAULT_ONLY[descriptor.name, name]
+            self._report(line, path, f"'{'.'.join(path)}: {written}' is not supported: {hint}")
         else:
             self._keep(*head, *value, *end)
 
@@ -125,10 +128,26 @@ class _Scanner:
     def _value(self) -> list[tuple[int, str]]:
         """A scalar, adjacent strings, or brackets with all that they hold."""
         tokens = [self._take()]
-        depth = int(tokens[0][1] in _CLOSERS)
-        while not self._tokens.AtEnd() and (depth or self._tokens.token[0] in "'\""):
+        awaited: list[str] = []
+        while True:
+            line, token = tokens[-1]
+            if token in _CLOSERS:
+                awaited.append(_CLOSERS[token])
+            elif token in _CLOSERS.values() and not (awaited and awaited.pop() == token):
+                raise text_format.ParseError(f"this {token!r} closes nothing", line, 1)
+            if self._tokens.AtEnd() or not (awaited or self._tokens.token[0] in "'\""):
+                break
             tokens.append(self._take())
-            depth += (tokens[-1][1] in _CLOSERS) - (tokens[-1][1] in _CLOSERS.values())
-        if depth:
+        if awaited:
             raise text_format.ParseError("a bracket is never closed", tokens[0][0], 1)
         return tokens
+
+
+def _is_set(known: Any, written: str) -> bool:
+    """Whether that is a value of the field other than its default."""
+    message = message_factory.GetMessageClass(known.containing_type)()
+    try:
+        text_format.Parse(f"{known.name}: {written}", message)
+    except text_format.ParseError:
+        return False  # the parser will report it, with its line
+    return bool(getattr(message, known.name) != known.default_value)

@@ -26,6 +26,7 @@ _CUSTOM_TYPES = {
     float: _Field.TYPE_FLOAT,
     str: _Field.TYPE_STRING,
 }
+_FORK_NUMBERS = 1_000_000  # added to those in proto/forks.proto, to clear Caffe's
 _FIRST_CUSTOM_NUMBER = 100_000_000
 
 _custom_blocks: dict[str, Mapping[str, object]] = {}
@@ -56,10 +57,13 @@ def bvlc() -> View:
 def text() -> View:
     """Every field that a prototxt may name. Its numbers mean nothing outside this process."""
     file = _package("caffe")
+    _add_forks(file)
     layer = _messages(file)["LayerParameter"]
     for number, (name, fields) in enumerate(_custom_blocks.items(), _FIRST_CUSTOM_NUMBER):
         block = file.message_type.add(name=f"Custom{number}")
         block.field.extend(_custom_fields(fields))
+        for index in [i for i, field in enumerate(layer.field) if field.name == name]:
+            del layer.field[index]  # a user's block takes the place of a fork's
         layer.field.add(
             name=name,
             number=number,
@@ -109,7 +113,17 @@ def to_bvlc(message: Message) -> Message:
     """A copy of a message from any view, without the fields that BVLC Caffe lacks."""
     copy = getattr(bvlc(), message.DESCRIPTOR.name).FromString(message.SerializePartialToString())
     copy.DiscardUnknownFields()
+    if message.DESCRIPTOR.name == "LayerParameter" and not getattr(
+        message.pooling_param, "ceil_mode", True
+    ):
+        copy.pooling_param.round_mode = "FLOOR"  # BVLC's word for it
     return copy
+
+
+def to_text(message: Message) -> Message:
+    """A copy of a message from any view, in the one that layers read."""
+    kind = getattr(text(), message.DESCRIPTOR.name)
+    return kind.FromString(message.SerializePartialToString())
 
 
 def enum_name(message: Message, field: str) -> str:
@@ -122,6 +136,12 @@ def optional(message: Message, field: str) -> Any:
     return getattr(message, field) if message.HasField(field) else None
 
 
+def given(message: Message, *fields: str) -> list[str]:
+    """Those of the fields that the file gives."""
+    present = {field.name for field, _ in message.ListFields()}
+    return [name for name in fields if name in present]
+
+
 def _package(name: str) -> descriptor_pb2.FileDescriptorProto:
     compiled = files(__package__).joinpath("schema.binpb").read_bytes()
     merged = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto", package=name)
@@ -130,6 +150,26 @@ def _package(name: str) -> descriptor_pb2.FileDescriptorProto:
             merged.message_type.extend(file.message_type)
             merged.enum_type.extend(file.enum_type)
     return merged
+
+
+def _add_forks(file: descriptor_pb2.FileDescriptorProto) -> None:
+    forks, stock = _package("forks"), _messages(file)
+    file.enum_type.extend(forks.enum_type)
+    (engines,) = (enum for enum in forks.enum_type if enum.name == "Engine")
+    for enum in (enum for message in stock.values() for enum in message.enum_type):
+        if enum.name == "Engine":
+            enum.CopyFrom(engines)
+    for message in forks.message_type:
+        for field in message.field:
+            if field.type_name:
+                field.type_name = field.type_name.replace(".forks.", ".caffe.")
+        if message.name not in stock:
+            file.message_type.append(message)
+        elif message.name != "BlobProto":  # whose additions are for binary files
+            for field in message.field:
+                field.number += _FORK_NUMBERS
+            stock[message.name].field.extend(message.field)
+            stock[message.name].enum_type.extend(message.enum_type)
 
 
 def _messages(

@@ -1,6 +1,9 @@
 """Rewrites old nets and solvers in today's syntax, as in Caffe's util/upgrade_proto.cpp."""
 
+from itertools import cycle
+
 from ..errors import DefinitionError
+from ..shapes import show
 from .schema import Message, enum_name
 from .upgrade_v0 import copy_field, upgrade_v0
 
@@ -106,6 +109,8 @@ def _upgrade_inputs(net: Message) -> bool:
         )
     for field in ("input", "input_dim", "input_shape"):
         net.ClearField(field)
+    if shapes:
+        shapes, names = _without_repeats(net, shapes, names)
     if not names:
         return False
     layer = type(net)().layer.add(name="input", type="Input", top=names)
@@ -113,3 +118,25 @@ def _upgrade_inputs(net: Message) -> bool:
         layer.input_param.shape.add(dim=shape)
     net.layer.insert(0, layer)
     return True
+
+
+def _without_repeats(
+    net: Message, shapes: list[list[int]], names: list[str]
+) -> tuple[list[list[int]], list[str]]:
+    """Leave out the inputs that an Input layer declares again, which Caffe would abort on."""
+    declared, repeated = dict(zip(names, shapes, strict=False)), set()
+    for layer in net.layer:
+        if layer.type != "Input" or layer.include or layer.exclude:
+            continue
+        own = layer.input_param.shape
+        if not own and all(top in declared for top in layer.top):
+            own.extend(type(net)().input_shape.add(dim=declared[top]) for top in layer.top)
+        for top, shape in zip(layer.top, cycle(own)):
+            if top in declared and declared[top] != list(shape.dim):
+                raise DefinitionError(
+                    f"input {top!r} has shape {show(declared[top])}, but {show(shape.dim)} in "
+                    f"layer {layer.name!r}; remove one of the two"
+                )
+            repeated.add(top)
+    kept = [index for index, name in enumerate(names) if name not in repeated]
+    return [shapes[index] for index in kept], [names[index] for index in kept]

@@ -5,7 +5,7 @@ A fault is recorded on its layer and the walk goes on, so that one error can lis
 
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from ..errors import (
@@ -19,9 +19,12 @@ from ..errors import (
 )
 from ..formats import Definition, read_definition
 from ..formats.files import FilePath
-from ..formats.schema import Message
+from ..formats.schema import Message, to_text
 from ..layers import Layer, Source, find_layer_type, layer_types
 from ..layers.base import MANY
+from ..layers.forks.refusals import REFUSALS
+from ..layers.python import refusal
+from ..layers.registry import find_variant
 from ..layers.sources import DataStandIn
 from ..shapes import Shape, check_blob_shape, count, show
 from .nodes import AUTOMATIC, Graph, GraphBlob, Node
@@ -31,6 +34,9 @@ from .state import TRAIN, Phase, State
 
 DefinitionLike = FilePath | Definition
 StoredShapes = Mapping[int | None, Mapping[int, Shape]]  # by a layer's origin and a blob's index
+LayerMaker = Callable[[Message], Layer | None]
+
+_HINTS = 5  # each one searches all the blobs' names
 
 
 def resolve(
@@ -41,17 +47,19 @@ def resolve(
     stages: Iterable[str] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     stored_shapes: StoredShapes | None = None,
+    make_layer: LayerMaker | None = None,
 ) -> Graph:
     """Resolve as much of a net as can be. Call `check` on the result before running it.
 
     With `stored_shapes`, layers whose bottoms have unknown shapes get their parameters from those.
+    `make_layer` is asked for each layer before the registry is.
     """
     if not isinstance(definition, Definition):
         definition = read_definition(definition)
     state = State.of(definition.message, phase, level, stages)
     nodes = insert_splits(_select(definition, state))
     given = {name: _as_shape(name, sizes) for name, sizes in (input_shapes or {}).items()}
-    builder = _Builder(definition, given, stored_shapes)
+    builder = _Builder(definition, given, stored_shapes, make_layer)
     for node in nodes:
         if not node.message.HasField("phase"):
             node.message.phase = state.phase
@@ -76,8 +84,7 @@ def _select(definition: Definition, state: State) -> list[Node]:
     for layer, origin in zip(definition.message.layer, definition.origins, strict=True):
         both_rules = bool(layer.include and layer.exclude)
         if both_rules or state.keeps(layer):
-            node = Node(type(layer)(), origin)
-            node.message.CopyFrom(layer)
+            node = Node(to_text(layer), origin)
             node.training = layer.phase == TRAIN if layer.HasField("phase") else None
             if both_rules:
                 node.problems.append(
@@ -95,13 +102,15 @@ class _Builder:
         definition: Definition,
         input_shapes: Mapping[str, Shape],
         stored_shapes: StoredShapes | None,
+        make_layer: LayerMaker | None,
     ) -> None:
         self.blobs: list[GraphBlob] = []
         self.unread: dict[str, GraphBlob] = {}
         self._by_name: dict[str, GraphBlob] = {}
         self.input_shapes = dict(input_shapes)
         self._stored_shapes = stored_shapes
-        self._params = ParamTable()
+        self._make_layer = make_layer
+        self._params, self._unknown_bottoms = ParamTable(), 0
         self._has_unknown_field = {field.layer for field in definition.unknown} - {None}
         self._has_unknown_type = {f.layer for f in definition.unknown if f.path == ("type",)}
 
@@ -111,10 +120,11 @@ class _Builder:
         if node.origin is not None and node.origin in self._has_unknown_type:
             return
         try:
-            kind = _layer_class(node.message)
+            made = self._make_layer(node.message) if self._make_layer else None
+            kind = type(made) if made else _layer_class(node.message)
             if node.origin in self._has_unknown_field and not issubclass(kind, Source):
                 return  # that field may change its shapes
-            node.layer = kind(node.message)
+            node.layer = made or kind(node.message)
             self._check_connections(node)
             if isinstance(node.layer, Source):
                 self._shape_source(node, node.layer)
@@ -128,7 +138,8 @@ class _Builder:
     def _connect(self, node: Node) -> None:
         for name in node.message.bottom:
             if name not in self._by_name:
-                hint = did_you_mean(name, self._by_name)
+                self._unknown_bottoms += 1
+                hint = did_you_mean(name, self._by_name) if self._unknown_bottoms <= _HINTS else ""
                 node.problems.append(
                     DefinitionError(
                         f"no earlier layer in this phase makes its bottom {name!r}{hint}"
@@ -214,12 +225,17 @@ class _Builder:
 
 
 def _layer_class(message: Message) -> type[Layer]:
-    if kind := find_layer_type(message.type):
+    if kind := find_variant(message) or find_layer_type(message.type):
         return kind
     if message.type in DataStandIn.TYPES and not message.bottom:
         return DataStandIn
     if not message.type:
         raise DefinitionError("the layer has no type")
+    if message.type == "Python":
+        raise UnsupportedError(refusal(message))
+    if message.type in REFUSALS:
+        reason = REFUSALS[message.type]
+        raise UnsupportedError(f"layer type {message.type!r} is not supported: {reason}")
     hint = did_you_mean(message.type, [*layer_types(), *set(DataStandIn.TYPES) - {message.type}])
     raise UnsupportedError(f"layer type {message.type!r} is not supported{hint}")
 

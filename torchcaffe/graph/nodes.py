@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 
 from ..errors import CaffeError, DefinitionError, UnsupportedError, quoted, warn
 from ..formats import Definition, StoredBlob
+from ..formats.fork_fields import BLOCK_READERS
 from ..formats.schema import Message
 from ..layers import Layer, Param, Source
-from ..shapes import Shape
+from ..layers.joining import Crop
+from ..layers.python import refusal
+from ..shapes import Shape, show
+from .crop_offsets import aligning_offsets
 from .state import State
 
 AUTOMATIC = "(automatic)"
@@ -74,7 +78,7 @@ class Node:
 
     @property
     def is_input(self) -> bool:
-        return isinstance(self.layer, Source) and not self.layer.fillers
+        return isinstance(self.layer, Source) and not (self.layer.fillers or self.layer.feeds)
 
     @property
     def in_place(self) -> tuple[int, ...]:
@@ -124,11 +128,13 @@ class Graph:
         errors = [error for _, error in sorted(found, key=lambda item: item[0])]
         missing = [blob.name for blob in self.inputs if blob.name not in self.input_shapes]
         if missing and (need_shapes or any(node.lacks_params for node in self.nodes)):
+            makers = [n for n in self.nodes if n.is_input and n.type == "Python" and not n.ready]
+            or_else = "".join(f". Or run {n.label}: {refusal(n.message)}" for n in makers[:1])
             errors.append(
                 DefinitionError(
                     f"{source}: the file does not declare the shapes of {quoted(missing)}; give "
                     f"them as input_shapes={{{missing[0]!r}: (N, C, H, W), ...}}, or on the "
-                    f"command line as --input-shape {missing[0]}=N,C,H,W"
+                    f"command line as --input-shape {missing[0]}=N,C,H,W{or_else}"
                 )
             )
         return errors
@@ -148,8 +154,31 @@ class Graph:
             warn(caution)
 
     def cautions(self) -> list[str]:
-        return [
-            f"{self.definition.source}: {node.label}: {text}"
+        texts = [
+            f"{node.label}: {text}"
             for node in self.nodes
             if node.ready and (text := node.layer.caution(*node.bottom_shapes))
         ]
+        texts += [
+            f"{node.label}: its {block.name} has no effect, since only type {reader!r} reads that"
+            for node in self.nodes
+            if type(node.layer).__module__.startswith("torchcaffe.layers.")
+            for block, _ in node.message.ListFields()
+            if (reader := BLOCK_READERS.get(block.name, node.type)) != node.type and node.ready
+        ]
+        return [f"{self.definition.source}: {text}" for text in (*texts, *self._misaligned_crops())]
+
+    def _misaligned_crops(self) -> list[str]:
+        running = {node.origin for node in self.nodes if type(node.layer) is Crop}
+        layers, origins = self.definition.message.layer, self.definition.origins
+        found = [
+            f"layer {layers[position].name!r} (Crop) at {show(offsets)}"
+            for position, offsets in aligning_offsets(self.definition.message).items()
+            if offsets and any(offsets) and origins[position] in running
+        ]
+        text = (
+            "a Crop without settings cuts at 0, as in BVLC Caffe, which shifts this net's result. "
+            f"HED's fork would cut {', '.join(found)}. For that, pass fork_options=['hed_crop'] "
+            "or --fork-option hed_crop; to cut at 0 without this warning, add crop_param {}"
+        )
+        return [text] if found else []

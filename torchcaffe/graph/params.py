@@ -3,6 +3,7 @@
 from ..errors import DefinitionError, ShapeError, WeightsError
 from ..formats import StoredBlob, blobs
 from ..formats.schema import Message, enum_name
+from ..limits import MAX_PARAMETERS
 from ..shapes import count, show
 from .nodes import GraphParam, Node
 
@@ -13,6 +14,7 @@ class ParamTable:
     def __init__(self) -> None:
         self._named: dict[str, GraphParam] = {}
         self._stated: set[tuple[GraphParam, str]] = set()
+        self._values = 0
 
     def add(self, node: Node) -> None:
         entries = node.message.param
@@ -20,9 +22,11 @@ class ParamTable:
             raise DefinitionError(
                 f"it has {len(entries)} param entries for {len(node.param_specs)} parameter blobs"
             )
-        inline = [blobs.from_bytes(blob.SerializeToString()) for blob in node.message.blobs]
-        if inline:
-            check_fit(node, dict(enumerate(inline)), "its inline blobs")
+        _impose_multipliers(node)
+        written = (blobs.from_bytes(blob.SerializeToString()) for blob in node.message.blobs)
+        if inline := dict(enumerate(written)):
+            inline = node.layer.arrange_stored(inline)
+            check_fit(node, inline, "its inline blobs")
         for index, spec in enumerate(node.param_specs):
             entry = entries[index] if index < len(entries) else type(node.message)().param.add()
             if not spec.learned and index < len(entries) and entry.lr_mult != 0:
@@ -34,10 +38,21 @@ class ParamTable:
                 param = self._named.setdefault(entry.name, param)
                 if not (node.guessed or param.owner.guessed):
                     _check_sharing(node, index, param, entry)
+            if (param.owner, param.index) == (node, index):
+                self._count(count(spec.shape))
             self._take_multipliers(param, entry)
             if not spec.learned:
                 param.lr_mult = 0.0
             node.params.append(param)
+
+    def _count(self, values: int) -> None:
+        before, self._values = self._values, self._values + values
+        if self._values > MAX_PARAMETERS:
+            self._values = before
+            raise ShapeError(
+                f"with its {values} parameters, the net is past the limit of {MAX_PARAMETERS}; "
+                "check num_output and the input's shape"
+            )
 
     def _take_multipliers(self, param: GraphParam, entry: Message) -> None:
         for field in filter(entry.HasField, ("lr_mult", "decay_mult")):
@@ -49,6 +64,16 @@ class ParamTable:
                 )
             setattr(param, field, value)
             self._stated.add((param, field))
+
+
+def _impose_multipliers(node: Node) -> None:
+    """Some forks' layers rewrite their own `param` entries."""
+    entries = node.message.param
+    for index, spec in enumerate(node.param_specs):
+        if spec.multiplier is not None:
+            while len(entries) <= index:
+                entries.add()
+            entries[index].lr_mult = entries[index].decay_mult = spec.multiplier
 
 
 def check_fit(node: Node, stored: dict[int, StoredBlob], source: str, sparse: bool = False) -> None:

@@ -5,18 +5,27 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..blob import to_array, to_tensor
-from ..errors import WeightsError, quoted, warn
+from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
+from ..shapes import show
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
 
 WeightsLike = FilePath | StoredWeights
+
+# The layer types whose meaning can depend on their weights; see dialects.py.
+SETTLED_TYPES = ("BatchNorm", "BN", "Normalize")
+_SETTLED_BY_WEIGHTS = (
+    " (forks differ in this type's blobs: to have the weights choose, give them when the net is "
+    "built)"
+)
 
 _log = logging.getLogger("torchcaffe")
 
@@ -53,11 +62,12 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
         if node.occurrence >= len(candidates):
             continue
         match.offered[node] = candidates[node.occurrence]
-        stored = match.offered[node].blobs
         try:
+            stored = node.layer.arrange_stored(match.offered[node].blobs)
             check_fit(node, stored, "the weights", sparse=weights.hdf5)
         except WeightsError as error:
-            match.misfits.append(f"{node.label}: {error}")
+            hint = _SETTLED_BY_WEIGHTS if node.type in SETTLED_TYPES else ""
+            match.misfits.append(f"{node.label}: {error}{hint}")
             misfitting.add(node)
         else:
             match.values.update({node.params[index]: blob for index, blob in stored.items()})
@@ -109,17 +119,34 @@ def stored_values(
 
 
 def initial_tensor(
-    param: GraphParam, stored: StoredBlob | None, dtype: torch.dtype, device: torch.device
+    param: GraphParam,
+    stored: StoredBlob | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    adopt: bool = False,
 ) -> Tensor:
-    """A parameter's first values, in its owner's shape. Fillers run only where they must."""
+    """A parameter's first values, in its owner's shape. Fillers run only where they must.
+
+    With `adopt`, nobody else holds the stored array, so it need not be copied.
+    """
+    adopt = adopt and stored is not None and stored.data.flags.carray
     stored, shape = stored or param.inline, param.spec.shape
     with torch.inference_mode(False):
         if device.type == "meta":
             return torch.empty(shape, dtype=dtype, device=device)
+        if stored is not None and adopt and stored.data.dtype == np.float32:
+            return torch.from_numpy(stored.data.reshape(shape)).to(device, dtype)
         if stored is not None:
             return to_tensor(stored.data.reshape(shape), dtype).to(device)
         # Drawn on the CPU, so that one seed gives the same net on every device.
-        return param.spec.filler.fill(torch.empty(shape, dtype=dtype, device="cpu")).to(device)
+        try:
+            blank = torch.empty(shape, dtype=dtype, device="cpu")
+        except RuntimeError:
+            raise ShapeError(
+                f"{param.owner.label}: its {param.spec.name} of shape {show(shape)} does not fit "
+                "in memory; check num_output and the input's shape"
+            ) from None
+        return param.spec.filler.fill(blank).to(device)
 
 
 def to_stored(

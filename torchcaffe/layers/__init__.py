@@ -11,6 +11,7 @@ from . import (  # noqa: F401
     distance_losses,
     dropout,
     eltwise,
+    forks,
     inner_product,
     joining,
     lrn,

@@ -25,12 +25,14 @@ class _ReadsBottom(Layer):
 class ReLU(_ReadsBottom):
     """With `negative_slope`, which is also the gradient at 0."""
 
+    makes_new_top = True
+
     def __init__(self, spec: Message) -> None:
         self.negative_slope: float = spec.relu_param.negative_slope
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         # Caffe multiplies even by a slope of 0, so -inf gives NaN. Adding 0 turns -0 into 0.
-        y = F.leaky_relu(x, self.negative_slope)
+        y = F.leaky_relu(x, self.negative_slope, 0 in ctx.spare)
         return y if self.negative_slope else y.add_(0)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:

@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from ..errors import UsageError
+from ..errors import ShapeError, UsageError
 from ..fillers import Filler
+from ..formats import StoredBlob
 from ..formats.schema import Message
+from ..limits import MAX_AXES
 from ..shapes import Shape
 
 aten = torch.ops.aten
@@ -28,6 +30,7 @@ class Param:
     shape: Shape
     filler: Filler = field(default_factory=Filler)
     learned: bool = True  # false for statistics, which become buffers
+    multiplier: float | None = None  # its lr_mult and decay_mult, if a file's do not count
 
 
 class Context:
@@ -35,6 +38,8 @@ class Context:
 
     A layer's inputs are its bottoms, then its parameters.
     """
+
+    spare: Sequence[int] = ()  # bottoms that nothing else sees, so that a top may go there
 
     def __init__(
         self,
@@ -68,7 +73,8 @@ class Layer:
     """A layer type: its checks, its shapes and its arithmetic.
 
     An instance holds plain values only: no tensors, and no messages. Forward and backward never
-    write into their arguments. Errors need not name the layer; its driver adds that.
+    write into their arguments, unless `ctx.spare` allows. Errors need not name the layer; its
+    driver adds that.
     """
 
     type: ClassVar[str]
@@ -96,6 +102,8 @@ class Layer:
     shapes_depend_on_values = False
     unrolls_axis_0 = False  # forward loops over it, so an export fixes its size
     carries_state = False  # from one forward to the next
+    makes_new_top = False  # in memory of its own, which it does not save
+    takes_any_layout: ClassVar[bool] = True  # users' types get contiguous tensors instead
 
     def __init__(self, spec: Message) -> None:
         """Read and check the settings in `spec`, a LayerParameter."""
@@ -127,6 +135,10 @@ class Layer:
         """Take the `ctx.new_state` of a forward. Return the next one's `ctx.state`."""
         return state
 
+    def arrange_stored(self, stored: dict[int, StoredBlob]) -> dict[int, StoredBlob]:
+        """A weights file's blobs for this layer, by the positions of its parameters."""
+        return stored
+
     def accepts_stored(self, stored: Shape, wanted: Shape) -> bool:
         """Whether to load a parameter that has the right count but, for Caffe, the wrong shape."""
         return all(size == 1 for size in wanted)
@@ -150,8 +162,9 @@ class Source(Layer):
     bottom_count = (0, 0)
     top_count = (1, MANY)
 
-    # One for each top. Without them, the tops are inputs of the net.
+    # One for each top. Without them or `feeds`, the tops are inputs of the net.
     fillers: Sequence[Filler] = ()
+    feeds = False  # its forward gives the tops
 
     def declared_shapes(self) -> Sequence[Shape] | None:
         return None
@@ -159,7 +172,18 @@ class Source(Layer):
 
 def shape_from_axis(axis: int, sizes: Shape) -> Shape:
     """A shape that has those sizes from `axis` on, and is 1 elsewhere."""
+    if abs(axis) > MAX_AXES:
+        raise ShapeError(f"axis {axis} is past a blob's limit of {MAX_AXES} axes")
     return (*[1] * axis, *sizes, *[1] * (-axis - len(sizes)))
+
+
+def differ_only_in_ones(a: Shape, b: Shape) -> bool:
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
+def copied(x: Tensor) -> Tensor:
+    """In row order, and never a view: a top must not share memory with a bottom by chance."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
@@ -169,3 +193,8 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 def _is_setting(name: str, value: object) -> bool:
     simple = isinstance(value, int | float | str | tuple)
     return simple and not name.startswith("_") and not hasattr(Layer, name)
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each channel, or one for all, lined up with axis 1 of `like`."""
+    return values.reshape(-1, *[1] * (like.dim() - 2))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..errors import DefinitionError, ShapeError
 from ..formats.blobs import read_blob
+from ..formats.files import require_file
 from ..formats.schema import Message, enum_name
 from ..shapes import Shape, count, show
 from .base import Context, Tops
@@ -83,6 +84,7 @@ class InfogainLoss(_OverSoftmax):
         if len(spec.bottom) == 2:
             if not settings.HasField("source"):
                 raise DefinitionError("give H as a third bottom, or as infogain_loss_param.source")
+            require_file(settings.source, "the source of an InfogainLoss")
             self._matrix = read_blob(settings.source).ravel().tolist()
 
     def reshape(self, scores: Shape, labels: Shape, *others: Shape) -> list[Shape]:

@@ -9,11 +9,15 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, count, require_same, show
+from . import onednn
 from .base import MANY, Context, Diffs, Layer, Param, Tops, aten, shape_from_axis
 from .convolution_geometry import GeometrySettings
 from .registry import register_layer
+from .tracing import is_eager_on_cpu
 
 _NATIVE_AXES = (1, 2, 3)
+# In channels_last, each call lays the weights out anew. That pays unless they dwarf the input.
+_MOST_WEIGHTS_PER_VALUE = 16
 
 
 class _Sliding(Layer):
@@ -64,7 +68,7 @@ class Convolution(_Sliding):
     """Any number of spatial axes, groups and dilation. Several bottoms share the weights."""
 
     bottom_count = (1, MANY)
-    reads_inputs = True
+    reads_inputs = makes_new_top = True
     _transposed = False
 
     def __init__(self, spec: Message) -> None:
@@ -141,9 +145,24 @@ class Convolution(_Sliding):
             return y if bias is None else y + bias.view(-1, *[1] * len(kernel))
         if not self._transposed and max(stride) > 1:
             x = self.geometry.cover(x)
+        if len(kernel) == 2 and is_eager_on_cpu(x):
+            if self._is_product() and onednn.serves(x, weight):
+                pixels = x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]
+                y = onednn.linear(pixels.permute(0, 2, 3, 1), weight.flatten(1), bias)
+                return y.permute(0, 3, 1, 2)
+            x = _in_best_layout(x, weight)
+            # Left to choose, torch passes oneDNN over for a single small picture.
+            worth_it = x.numel() * weight.numel() >= onednn.LEAST_WORK * self.channels
+            if worth_it and not self._transposed and onednn.serves(x, weight):
+                return torch.mkldnn_convolution(x, weight, bias, pad, stride, dilation, self.group)
         arguments = (stride, pad, dilation, self._transposed, (0,) * len(kernel), self.group)
         convolve = convolve_without_tf32 if x.is_cuda else torch.convolution
         return convolve(x, weight, bias, *arguments)
+
+    def _is_product(self) -> bool:
+        """Whether it multiplies each pixel by one matrix, which then needs no new layout."""
+        kernel, _, pad, _ = self.geometry
+        return kernel == (1, 1) and pad == (0, 0) and self.group == 1 and not self._transposed
 
     def _gradients(
         self, g: Tensor, x: Tensor, weight: Tensor, mask: Sequence[bool]
@@ -156,8 +175,10 @@ class Convolution(_Sliding):
         covered = x if self._transposed or max(stride) == 1 else self.geometry.cover(x)
         arguments = (stride, pad, dilation, self._transposed, (0,) * len(kernel), self.group)
         bias_shape = [self.num_output] if self.bias_term else None
+        if len(kernel) == 2 and is_eager_on_cpu(x):
+            covered = _in_best_layout(covered, weight)
         dx, dw, db = aten.convolution_backward(g, covered, weight, bias_shape, *arguments, mask)
-        if mask[0] and covered is not x:
+        if mask[0] and dx.shape != x.shape:
             dx = dx[(..., *map(slice, size))]
         return dx, dw, db
 
@@ -231,6 +252,13 @@ class Im2col(_Sliding):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x = ctx.shapes[0]
         return self.geometry.col2im(self._fold_batch(g), x[self._axis + 1 :]).reshape(x)
+
+
+def _in_best_layout(x: Tensor, weight: Tensor) -> Tensor:
+    if weight.numel() > _MOST_WEIGHTS_PER_VALUE * x.numel():
+        return x.contiguous()
+    # `contiguous` would leave one channel as it is, and the top would not be channels_last.
+    return x.to(memory_format=torch.channels_last)
 
 
 def convolve_without_tf32(

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import DefinitionError, ShapeError
-from ..formats.schema import Message
+from ..errors import DefinitionError, ShapeError, quoted
+from ..formats.schema import Message, given
 from ..shapes import Shape, count, show
 from .tracing import at_least
 
@@ -40,6 +40,10 @@ class Geometry(NamedTuple):
         if any(length < 0 for length in result):
             raise ShapeError(f"pad {show(self.pad)} is too large for size {show(size)}")
         return result
+
+    def fits(self, size: Shape) -> bool:
+        """Whether the kernel lies within the padded input."""
+        return all(self.extent(i) <= size[i] + 2 * pad for i, pad in enumerate(self.pad))
 
     def cover(self, x: Tensor) -> Tensor:
         """Append zeros to (N, C, ...) wherever the kernel overshoots the padded input."""
@@ -78,6 +82,7 @@ class GeometrySettings:
     """The geometry as a ConvolutionParameter gives it, before the number of axes is known."""
 
     def __init__(self, settings: Message) -> None:
+        refuse_nd_fields(settings, "NdConvolution")
         self._kernel = _read(settings, "kernel_size", "kernel")
         self._stride = _read(settings, "stride", "stride")
         self._pad = _read(settings, "pad", "pad")
@@ -103,6 +108,11 @@ class GeometrySettings:
             _per_axis("pad", *self._pad, axes, 0),
             _per_axis("dilation", *self._dilation, axes, 1),
         )
+
+
+def refuse_nd_fields(settings: Message, reader: str) -> None:
+    if fields := given(settings, "kernel_shape", "stride_shape", "pad_shape"):
+        raise DefinitionError(f"only type {reader!r} reads {quoted(fields)}")
 
 
 def _read(settings: Message, field: str, stem: str) -> tuple[Shape, bool]:

@@ -7,6 +7,7 @@ from ..errors import DefinitionError
 from ..formats.schema import Message
 from .base import Context, Layer
 from .registry import register_layer
+from .tracing import is_eager_on_cpu
 
 
 @register_layer("Dropout")
@@ -21,7 +22,11 @@ class Dropout(Layer):
             return x
         if not 0 <= self.dropout_ratio < 1:
             raise DefinitionError("to train, dropout_ratio must be at least 0 and below 1")
-        y, kept = torch.native_dropout(x, self.dropout_ratio, True)
+        if is_eager_on_cpu(x):  # where torch's own dropout draws five times more slowly
+            kept = torch.rand_like(x, dtype=torch.float32) >= self.dropout_ratio
+            y = (x * kept).mul_(1 / (1 - self.dropout_ratio))
+        else:
+            y, kept = torch.native_dropout(x, self.dropout_ratio, True)
         ctx.save(kept)
         return y
 

@@ -17,6 +17,7 @@ class Eltwise(Layer):
     """SUM with coefficients, PROD with either gradient, and MAX. No broadcasting."""
 
     bottom_count = (2, MANY)
+    makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         settings = spec.eltwise_param
@@ -39,6 +40,8 @@ class Eltwise(Layer):
             return reduce(torch.mul, bottoms)
         if self.operation == "MAX":
             return _maximum(ctx, bottoms)
+        if ctx.spare and self.coeff == (1, 1) and bottoms[0].dtype == bottoms[1].dtype:
+            return bottoms[ctx.spare[-1]].add_(bottoms[1 - ctx.spare[-1]])
         total = bottoms[0] if self.coeff[0] == 1 else bottoms[0] * self.coeff[0]
         for x, coeff in zip(bottoms[1:], self.coeff[1:], strict=True):
             total = total + x if coeff == 1 else total.add(x, alpha=coeff)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .base import Context, Layer, as_tuple
+from .tracing import in_row_order
 
 
 class Call(NamedTuple):
@@ -17,6 +18,7 @@ class Call(NamedTuple):
     input_count: int
     in_place: tuple[int, ...]  # the bottoms that this layer overwrites
     late: tuple[int, ...]  # positions in `reads` of the blobs that later layers overwrite
+    in_rows: bool  # the tops go to a user's code
 
 
 def reads(layer: Layer, inputs: Sequence[Any], tops: Sequence[Any]) -> list[Any]:
@@ -42,6 +44,7 @@ class LayerFunction(torch.autograd.Function):
             top.clone() if any(top is tensor for tensor in inputs) else top.detach()
             for top in as_tuple(layer.forward(ctx, *inputs))
         ]
+        tops = in_row_order(tops) if call.in_rows else tops
         if layer.reads_own_overwrite:
             for index in call.in_place:
                 inputs[index] = tops[index]
@@ -65,9 +68,11 @@ class LayerFunction(torch.autograd.Function):
         if not given:
             return (None,) * (1 + call.input_count + tape.state_count)
         top_diffs = [
-            given[0].new_zeros(shape) if grads[index] is None else grads[index]
-            for index, shape in enumerate(tape.top_shapes)
+            given[0].new_zeros(shape) if grad is None else grad
+            for grad, shape in zip(grads[:top_count], tape.top_shapes, strict=True)
         ]
+        if not call.layer.takes_any_layout:
+            top_diffs = [diff.contiguous() for diff in top_diffs]
         saved = tape.saved_tensors
         blobs = list(saved[: tape.blob_count])
         for offset, position in enumerate(call.late):

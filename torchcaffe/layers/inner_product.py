@@ -9,6 +9,7 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, count, show
+from . import onednn
 from .base import Context, Diffs, Layer, Param, shape_from_axis
 from .labels import read_indices
 from .registry import register_layer
@@ -37,6 +38,8 @@ class _LinearMap(Layer):
 class InnerProduct(_LinearMap):
     """Flattens every axis from `axis` on, then multiplies; `transpose`."""
 
+    makes_new_top = True
+
     def __init__(self, spec: Message) -> None:
         self._read(spec.inner_product_param)
         self.axis: int = spec.inner_product_param.axis
@@ -64,7 +67,7 @@ class InnerProduct(_LinearMap):
     def forward(
         self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return F.linear(x.flatten(self.axis), weight.T if self.transpose else weight, bias)
+        return onednn.linear(x.flatten(self.axis), weight.T if self.transpose else weight, bias)
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         # Under autocast the top is narrower than the inputs.
@@ -73,9 +76,9 @@ class InnerProduct(_LinearMap):
         rows = x.reshape(g.shape[0], self.features)
         dx = dw = None
         if ctx.needs[0]:
-            dx = (g @ (weight.T if self.transpose else weight)).view(x.shape)
+            dx = onednn.linear(g, weight if self.transpose else weight.T).view(x.shape)
         if ctx.needs[1]:
-            dw = rows.T @ g if self.transpose else g.T @ rows
+            dw = onednn.linear(rows.T, g.T) if self.transpose else onednn.linear(g.T, rows.T)
         return dx, dw, self._bias_diff(ctx, g)
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:

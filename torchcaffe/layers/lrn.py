@@ -1,6 +1,5 @@
 """Local response normalisation."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -9,6 +8,7 @@ from ..formats.schema import Message, enum_name
 from ..shapes import Shape, require_axes
 from .base import Context, Layer
 from .registry import register_layer
+from .tracing import is_eager_on_cpu
 
 
 @register_layer("LRN")
@@ -34,16 +34,16 @@ class LRN(Layer):
         return [x]
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        base = self._window_sum(x * x) * self._weight() + self.k
+        base = self._window_sum(x * x).mul_(self._weight()).add_(self.k)
         ctx.save(base)
-        return x * self._power(base)
+        return self._power(base).mul_(x)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x, base = ctx.inputs[0], ctx.saved[0]
         factor = self._power(base)
         y = ctx.tops[0] if self._across else x * factor
-        spread = self._window_sum(g * y / base)
-        return torch.addcmul(g * factor, x, spread, value=-2 * self.beta * self._weight())
+        spread = self._window_sum((y * g).div_(base))
+        return (factor * g).addcmul_(x, spread, value=-2 * self.beta * self._weight())
 
     def _weight(self) -> float:
         return self.alpha / (self.local_size if self._across else self.local_size**2)
@@ -52,14 +52,20 @@ class LRN(Layer):
         if self.beta != 0.75:
             return base.pow(-self.beta)
         root = base.rsqrt()  # the usual beta needs only square roots, which are far faster
-        return root * root.sqrt()
+        return root.sqrt().mul_(root)
 
     def _window_sum(self, x: Tensor) -> Tensor:
-        half = self.local_size // 2
+        half, channels = self.local_size // 2, x.shape[1]
         if not self._across:
             return F.avg_pool2d(x, self.local_size, 1, half) * self.local_size**2
+        if is_eager_on_cpu(x):
+            total = x.clone()
+            for shift in range(1, min(half + 1, channels)):
+                total[:, shift:].add_(x[:, :-shift])
+                total[:, :-shift].add_(x[:, shift:])
+            return total
         padded = F.pad(x, (0, 0, 0, 0, half, half))
-        total = padded.narrow(1, 0, x.shape[1]).clone()
+        total = padded.narrow(1, 0, channels).clone()
         for start in range(1, self.local_size):
-            total += padded.narrow(1, start, x.shape[1])
+            total += padded.narrow(1, start, channels)
         return total

@@ -7,18 +7,19 @@ from ..formats.schema import Message, enum_name
 from ..shapes import Shape, require_axes, show
 from . import pooling_window as pool
 from .base import Context, Layer, Tops
+from .convolution_geometry import refuse_nd_fields
 from .pooling_window import Pair, Window
 from .registry import register_layer
 
 
 @register_layer("Pooling")
 class Pooling(Layer):
-    """MAX (with the mask top), AVE and STOCHASTIC; global; `round_mode`."""
+    """MAX (with the mask top), AVE and STOCHASTIC; global; `round_mode` and `ceil_mode`."""
 
     def __init__(self, spec: Message) -> None:
         settings = spec.pooling_param
         self.pool = enum_name(settings, "pool")
-        self.window = _read_window(settings)
+        self.window = read_window(settings)
         if self.pool == "STOCHASTIC" and self.window and any(self.window.pad):
             raise DefinitionError("STOCHASTIC pooling takes no padding")
         self.top_count = (1, 2 if self.pool == "MAX" else 1)
@@ -85,7 +86,9 @@ def pool_backward(
 ) -> Tensor:
     if method == "AVE":
         return pool.average_backward(g, window, ctx.shapes[0])
-    if method == "MAX" or ctx.training:
+    if method == "MAX":
+        return pool.max_backward(g, ctx.saved[level], window, ctx.shapes[0])
+    if ctx.training:
         return pool.route_back(g, ctx.saved[level], ctx.shapes[0])
     return pool.expectation_backward(g, ctx.inputs[0], window or _whole_plane(ctx.inputs[0]))
 
@@ -94,7 +97,8 @@ def _whole_plane(x: Tensor) -> Window:
     return Window((x.shape[2], x.shape[3]), (1, 1), (0, 0))
 
 
-def _read_window(settings: Message) -> Window | None:
+def read_window(settings: Message) -> Window | None:
+    refuse_nd_fields(settings, "NdPooling")
     kernel = _read_pair(settings, "kernel", "kernel_size")
     stride = _read_pair(settings, "stride", "stride")
     pad = _read_pair(settings, "pad", "pad")
@@ -107,7 +111,16 @@ def _read_window(settings: Message) -> Window | None:
         raise DefinitionError("pooling needs a kernel_size and a stride above 0")
     if pad[0] >= kernel[0] or pad[1] >= kernel[1]:
         raise DefinitionError(f"pad {show(pad)} must be smaller than the kernel {show(kernel)}")
-    return Window(kernel, stride, pad, enum_name(settings, "round_mode") == "CEIL")
+    return Window(kernel, stride, pad, _rounds_up(settings))
+
+
+def _rounds_up(settings: Message) -> bool:
+    round_up = enum_name(settings, "round_mode") == "CEIL"
+    if not settings.HasField("ceil_mode"):  # round_mode's name in forks from before it
+        return round_up
+    if settings.HasField("round_mode") and round_up != settings.ceil_mode:
+        raise DefinitionError("round_mode and ceil_mode disagree; give one of them")
+    return bool(settings.ceil_mode)
 
 
 def _read_pair(settings: Message, stem: str, square: str) -> Pair:

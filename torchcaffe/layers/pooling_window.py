@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..shapes import Shape, show
 from .base import aten
+from .tracing import is_eager_on_cpu
 
 Pair = tuple[int, int]
 
@@ -25,10 +26,11 @@ class Window(NamedTuple):
 
     def is_native(self) -> bool:
         """Whether torch's windows are Caffe's at every input size."""
-        return all(
-            2 * p <= k and (p + s <= k or not self.round_up)
-            for k, s, p in zip(self.kernel, self.stride, self.pad, strict=True)
-        )
+        return self._is_native_on(0) and self._is_native_on(1)
+
+    def _is_native_on(self, axis: int) -> bool:
+        kernel, stride, pad = self.kernel[axis], self.stride[axis], self.pad[axis]
+        return 2 * pad <= kernel and (pad + stride <= kernel or not self.round_up)
 
     def has_native_mean(self) -> bool:
         """Runtimes disagree on the divisor of a window that has both padding and overhang."""
@@ -66,28 +68,57 @@ class Window(NamedTuple):
 
 def max_values(x: Tensor, window: Window | None) -> Tensor:
     """MAX pooling without indices. No window means the whole plane."""
-    x = _without_nan(x)
+    if _may_try_native(x, window) and _are_all_winners(y := _max_values(x, window)):
+        return y
+    return _max_values(without_nan(x), window)
+
+
+def _max_values(x: Tensor, window: Window | None) -> Tensor:
     if window is None:
         return x.amax((2, 3), keepdim=True)
     if window.is_native():
         return F.max_pool2d(x, window.kernel, window.stride, window.pad, ceil_mode=window.round_up)
-    return F.max_pool2d(window.padded(x, _lowest(x)), window.kernel, window.stride)
+    return F.max_pool2d(window.padded(x, lowest(x)), window.kernel, window.stride)
 
 
 def max_with_index(x: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and the position of the first one; -1 if nothing beats -FLT_MAX."""
-    x = _without_nan(x)
+    if _may_try_native(x, window):
+        y, index = _max_with_index(x, window)
+        if _are_all_winners(y):
+            return y, index
+    y, index = _max_with_index(without_nan(x), window)
+    return y, index.masked_fill(y == lowest(y), -1)
+
+
+def _max_with_index(x: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
     if window is None:
         y, index = (part.unsqueeze(3) for part in x.flatten(2).max(2, keepdim=True))
-    elif window.is_native():
-        y, index = aten.max_pool2d_with_indices(
-            x, window.kernel, window.stride, window.pad, (1, 1), window.round_up
-        )
-    else:
-        padded = window.padded(x, _lowest(x))
-        y, index = aten.max_pool2d_with_indices(padded, window.kernel, window.stride)
-        index = window.plane_index(index, x.shape[3])
-    return y, index.masked_fill(y == _lowest(y), -1)
+        return y, index
+    if window.is_native():
+        kernel, stride, pad, round_up = window
+        return aten.max_pool2d_with_indices(x, kernel, stride, pad, (1, 1), round_up)
+    padded = window.padded(x, lowest(x))
+    y, index = aten.max_pool2d_with_indices(padded, window.kernel, window.stride)
+    return y, window.plane_index(index, x.shape[3])
+
+
+def _may_try_native(x: Tensor, window: Window | None) -> bool:
+    return is_eager_on_cpu(x) and x.numel() > 0 and (window is None or window.is_native())
+
+
+def _are_all_winners(y: Tensor) -> bool:
+    """Torch's maxima pass NaN on, so a look at the top saves a pass over the larger bottom."""
+    return float(y.amin()) > lowest(y)
+
+
+def max_backward(g: Tensor, index: Tensor, window: Window | None, shape: Shape) -> Tensor:
+    """`route_back`, for the indices of `max_with_index`."""
+    if window is None or not _may_try_native(g, window) or int(index.amin()) < 0:
+        return route_back(g, index, shape)
+    kernel, stride, pad, round_up = window
+    x = _laid_out_like(index, shape, g.dtype)
+    return aten.max_pool2d_with_indices_backward(g, x, kernel, stride, pad, (1, 1), round_up, index)
 
 
 def route_back(g: Tensor, index: Tensor, shape: Shape) -> Tensor:
@@ -95,6 +126,13 @@ def route_back(g: Tensor, index: Tensor, shape: Shape) -> Tensor:
     g = g.masked_fill(index < 0, 0)
     planes = g.new_zeros(shape).flatten(2)
     return planes.scatter_add(2, index.clamp(min=0).flatten(2), g.flatten(2)).view(shape)
+
+
+def _laid_out_like(top: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """A stand-in for the bottom, from which torch's backward kernels take shape and layout."""
+    last = is_eager_on_cpu(top) and (top.stride(1) == 1 or top.shape[2:] == (1, 1))
+    layout = torch.channels_last if last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=top.device, memory_format=layout)
 
 
 def average(x: Tensor, window: Window | None) -> Tensor:
@@ -112,7 +150,7 @@ def average_backward(g: Tensor, window: Window | None, shape: Shape) -> Tensor:
         return (g / (shape[2] * shape[3])).expand(shape)
     kernel, stride, pad, round_up = window
     if window.has_native_mean():
-        x = g.new_empty(shape)
+        x = _laid_out_like(g, shape, g.dtype)
         return aten.avg_pool2d_backward(g, x, kernel, stride, pad, round_up, True, None)
     x = g.new_empty(*shape[:2], *[pad[i] + shape[2 + i] + window.end_pad(i) for i in (0, 1)])
     g = g * _overhang_factor(g, window, shape)
@@ -147,13 +185,13 @@ def expectation_backward(g: Tensor, x: Tensor, window: Window) -> Tensor:
     return from_squares - average_backward(to_mean, window, shape)
 
 
-def _lowest(x: Tensor) -> float:
+def lowest(x: Tensor) -> float:
     return max(torch.finfo(x.dtype).min, -_FLT_MAX)
 
 
-def _without_nan(x: Tensor) -> Tensor:
+def without_nan(x: Tensor) -> Tensor:
     # Caffe starts from -FLT_MAX and compares strictly, so NaN and -inf never win.
-    return x.nan_to_num(_lowest(x), torch.inf, _lowest(x))
+    return x.nan_to_num(lowest(x), torch.inf, lowest(x))
 
 
 def _overhang_factor(y: Tensor, window: Window, shape: Shape) -> Tensor:

@@ -17,6 +17,7 @@ class _Broadcast(Layer):
     """Lines an operand up with the bottom, starting at `axis`. Size-1 axes do not stretch."""
 
     bottom_count = (1, 2)
+    makes_new_top = True
 
     def _read(self, spec: Message, settings: Message) -> None:
         self._has_operand = len(spec.bottom) == 2
@@ -36,7 +37,7 @@ class _Broadcast(Layer):
     def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
         operand = stored.get(0, (1,))
         if self.num_axes >= 0 and not self._has_operand:
-            operand = (*[1] * self.num_axes, *operand)[len(operand) :]
+            operand = (*shape_from_axis(self.num_axes, ()), *operand)[len(operand) :]
         return [shape_from_axis(self.axis, operand or (1,)), operand][: 1 + self._has_operand]
 
     def reshape(self, x: Shape, *operands: Shape) -> list[Shape]:
@@ -94,7 +95,11 @@ class Scale(_Broadcast):
         self, ctx: Context, x: Tensor, factor: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         factor = self._align(factor, x.shape)
-        return x * factor if bias is None else torch.addcmul(self._align(bias, x.shape), x, factor)
+        if bias is None:
+            return x.mul_(factor) if 0 in ctx.spare else x * factor
+        if 0 in ctx.spare:
+            return torch.addcmul(self._align(bias, x.shape), x, factor, out=x)
+        return torch.addcmul(self._align(bias, x.shape), x, factor)
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         x, factor = ctx.inputs[:2]

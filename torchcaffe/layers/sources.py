@@ -1,15 +1,15 @@
-"""Layers without bottoms."""
+"""Layers without bottoms, and stand-ins for those that touch files."""
 
 from collections.abc import Sequence
 from typing import TypeVar
 
 from torch import Tensor
 
-from ..errors import DefinitionError
+from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
-from ..shapes import Shape
-from .base import Context, Layer, Param, Source
+from ..shapes import Shape, legacy_shape, show
+from .base import MANY, Context, Layer, Param, Source
 from .registry import register_layer
 
 _Item = TypeVar("_Item")
@@ -62,6 +62,31 @@ class DataStandIn(Source):
 
     def declared_shapes(self) -> Sequence[Shape] | None:
         return self._shapes
+
+
+@register_layer("HDF5Output")
+class HDF5OutputStandIn(Layer):
+    """Writes its first two bottoms to a file, in a Net. The module writes nothing."""
+
+    bottom_count = (2, MANY)
+    top_count = (0, 0)
+
+    def __init__(self, spec: Message) -> None:
+        self.file_name: str = spec.hdf5_output_param.file_name
+
+    def reshape(self, data: Shape, label: Shape, *others: Shape) -> list[Shape]:
+        if legacy_shape(data)[0] != legacy_shape(label)[0]:
+            raise ShapeError(f"its bottoms {show(data)} and {show(label)} differ in batch size")
+        return []
+
+    def caution(self, *bottoms: Shape) -> str | None:
+        return f"only a torchcaffe.Net writes {self.file_name!r}"
+
+    def forward(self, ctx: Context, *bottoms: Tensor) -> Sequence[Tensor]:
+        return []
+
+    def backward(self, ctx: Context) -> None:
+        return None
 
 
 @register_layer("Parameter")

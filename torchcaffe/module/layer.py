@@ -1,17 +1,19 @@
 """One layer as an nn.Module."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import CaffeError
-from ..formats.schema import to_bvlc
+from ..formats.schema import to_bvlc, to_text
 from ..graph import Node
 from ..layers import Context, Source
 from ..layers.base import as_tuple
 from ..layers.function import Call
-from ..layers.tracing import is_exporting
+from ..layers.registry import is_from_fork
+from ..layers.tracing import in_row_order, is_exporting
 from ..shapes import Shape, count
 
 
@@ -46,21 +48,40 @@ class LayerModule(nn.Module):
 
     @staticmethod
     def spec_of(node: Node) -> bytes:
-        """The layer's definition, from which a converter can write it again."""
-        message = to_bvlc(node.message)
+        """The layer's definition, from which a converter can write it again.
+
+        A fork's layer keeps the fields that BVLC Caffe lacks: parse it with `schema.text()`.
+        """
+        message = (to_text if is_from_fork(type(node.layer)) else to_bvlc)(node.message)
         message.ClearField("blobs")
         return message.SerializePartialToString()
 
     def forward(
         self, *bottoms: Tensor, probes: list[Tensor] | None = None
     ) -> Tensor | tuple[Tensor, ...]:
+        tops = in_row_order(self._tops(bottoms, probes, (), True))
+        return tops[0] if len(tops) == 1 else tuple(tops)
+
+    def _tops(
+        self,
+        bottoms: Sequence[Tensor],
+        probes: list[Tensor] | None = None,
+        spare: Sequence[int] = (),
+        in_rows: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The tops in any layout. The bottoms at the `spare` positions may be overwritten."""
         try:
-            tops = self._run(bottoms, probes)
+            return self._run(bottoms, probes, spare, in_rows)
         except CaffeError as error:
             raise type(error)(f"{self._label}: {error}") from None
-        return tops[0] if len(tops) == 1 else tops
 
-    def _run(self, bottoms: Sequence[Tensor], probes: list[Tensor] | None) -> tuple[Tensor, ...]:
+    def _run(
+        self,
+        bottoms: Sequence[Tensor],
+        probes: list[Tensor] | None,
+        spare: Sequence[int],
+        in_rows: bool,
+    ) -> tuple[Tensor, ...]:
         layer = self.layer
         if isinstance(layer, Source):
             pairs = zip(layer.fillers, self._checked[1], strict=True)
@@ -73,7 +94,7 @@ class LayerModule(nn.Module):
                 return tuple(bottoms[0].new_zeros(shape) for shape in top_shapes)
 
         params = [getattr(self, name) for name, _ in self._params]
-        inputs = list(bottoms)
+        inputs = list(bottoms) if layer.takes_any_layout else in_row_order(bottoms)
         for param, (_, shape) in zip(params, self._params, strict=True):
             inputs.append(param if param.shape == shape else param.view(shape))  # PERMISSIVE
             shapes.append(shape)
@@ -84,10 +105,11 @@ class LayerModule(nn.Module):
         needs = self._needs(inputs) if records else ()
 
         if any(needs):
-            tops, new_state = self._record(inputs, training, needs, state, probes)
+            tops, new_state = self._record(inputs, training, needs, state, probes, in_rows)
         else:
             inputs = [tensor.detach() for tensor in inputs] if records else inputs
             ctx = Context(training, (False,) * len(inputs), shapes, state)
+            ctx.spare = spare
             tops = as_tuple(layer.forward(ctx, *inputs))
             new_state = ctx.new_state
         if new_state:
@@ -123,12 +145,13 @@ class LayerModule(nn.Module):
         needs: tuple[bool, ...],
         state: Sequence[Tensor],
         probes: list[Tensor] | None,
+        in_rows: bool,
     ) -> tuple[tuple[Tensor, ...], Sequence[Tensor]]:
         """Run through the layer's autograd Function. Return the tops and the new state."""
         if torch.compiler.is_compiling():  # which refuses a Function that gets one tensor twice
             inputs = [tensor.view_as(tensor) for tensor in inputs]
         late = () if probes is None else self._late
-        call = Call(self.layer, training, needs, len(inputs), self._in_place, late)
+        call = Call(self.layer, training, needs, len(inputs), self._in_place, late, in_rows)
         results = self.layer.function.apply(call, *inputs, *state)
         top_count = len(self._checked[1])
         if probes is not None:
@@ -140,6 +163,18 @@ class LayerModule(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={_brief(v)}" for name, v in self.layer.describe().items())
+
+
+def is_unwatched(module: nn.Module) -> TypeGuard[LayerModule]:
+    """Whether it is one of our layers, with no hook or patch that a direct call would miss."""
+    hooks = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    patched = "forward" in vars(module) or module._compiled_call_impl is not None
+    return type(module) is LayerModule and not hooks and not patched
 
 
 def _all_empty(shapes: Sequence[Shape]) -> bool:

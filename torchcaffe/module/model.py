@@ -5,21 +5,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..blob import to_tensor
 from ..devices import Device, usable_device
-from ..errors import UsageError, quoted, warn
+from ..errors import quoted, warn
+from ..formats import StoredWeights
 from ..graph import DefinitionLike, Graph, GraphParam, Node, Phase
+from ..graph.dialects import settle
 from ..graph.weights import WeightsLike, initial_tensor, stored_values
 from ..layers.base import as_tuple
-from .layer import LayerModule
+from ..layers.tracing import in_row_order, is_eager_on_cpu, is_exporting
+from .calling import NamedInputs
+from .layer import LayerModule, is_unwatched
 from .overwrites import deliver, overwrite
 from .plan import plan_steps
 from .selection import Selection
-from .signature import with_signature
 
 
 def load(
@@ -34,31 +35,47 @@ def load(
     strict: bool = False,
     device: Device = "cpu",
     dtype: torch.dtype = torch.float32,
+    fork_options: Iterable[str] = (),
+    allow_python: bool = False,
 ) -> "CaffeModule":
     """Load a Caffe model as an nn.Module, in eval mode unless `phase` is "train".
 
     `outputs` names the blobs to return, and drops the layers that they do not need. A data
     layer's tops become inputs, with shapes from `input_shapes`. Layers that `weights` does not
-    cover start from their fillers, with a warning, or with `strict` an error.
+    cover start from their fillers, with a warning, or with `strict` an error. `fork_options`
+    says what a fork's files cannot tell; docs/forks.md lists them. `allow_python` lets Python
+    layers be imported and run.
     """
-    like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
-    selection = Selection.of(prototxt, outputs, input_shapes, phase, level, stages)
-    graph, keys = selection.resolve()
-    graph.check()
-    _warn_of_propagate_down(graph)
-    stored = stored_values(graph, weights, strict)
-    tensors = {p: initial_tensor(p, stored.pop(p, None), dtype, like.device) for p in graph.params}
-    model = CaffeModule(selection, graph, keys, tensors, like).train(graph.state.training)
+    definition, *stored = settle(prototxt, weights, fork_options)
+    selection = Selection.of(definition, outputs, input_shapes, phase, level, stages, allow_python)
+    adopt = not isinstance(weights, StoredWeights)
+    model = build_module(selection, stored.pop(), strict, device, dtype, adopt)
     model._files = [Path(f).resolve() for f in (prototxt, weights) if isinstance(f, str | PathLike)]
     return model
 
 
-class CaffeModule(nn.Module):
-    """What `load` returns. Each layer is a submodule under its own name.
+def build_module(
+    selection: Selection,
+    weights: WeightsLike | None,
+    strict: bool = False,
+    device: Device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    adopt: bool = False,
+) -> "CaffeModule":
+    like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
+    graph, keys = selection.resolve()
+    graph.check()
+    _warn_of_propagate_down(graph)
+    stored = stored_values(graph, weights, strict)
+    del weights  # so that each stored blob is freed once it is copied
+    tensors = {
+        p: initial_tensor(p, stored.pop(p, None), dtype, like.device, adopt) for p in graph.params
+    }
+    return CaffeModule(selection, graph, keys, tensors, like).train(graph.state.training)
 
-    Call it with its inputs by position or by blob name. It returns its one output as a tensor,
-    or several as a dict by blob name.
-    """
+
+class CaffeModule(NamedInputs):
+    """What `load` returns. Each layer is a submodule under its own name."""
 
     def __init__(
         self,
@@ -68,15 +85,12 @@ class CaffeModule(nn.Module):
         tensors: Mapping[GraphParam, Tensor],
         like: Tensor,
     ) -> None:
-        super().__init__()
+        shapes = {blob.name: graph.input_shapes[blob.name] for blob in graph.inputs}
+        super().__init__(shapes, [blob.name for blob in graph.outputs], selection.source)
         # A new public attribute would need a place in keys.RESERVED, and so change stored keys.
-        self.input_names = [blob.name for blob in graph.inputs]
-        self.output_names = [blob.name for blob in graph.outputs]
-        self.input_shapes = {name: graph.input_shapes[name] for name in self.input_names}
         self.loss_weights = {b.name: b.loss_weight for b in graph.outputs if b.loss_weight}
-        self._selection, self._source = selection, selection.source
+        self._selection = selection
         self._files: list[Path] = []  # what it was loaded from, which no converter overwrites
-        self.__class__ = with_signature(CaffeModule, self.input_names)
 
         slots = {blob: slot for slot, blob in enumerate(graph.blobs)}
         self._input_slots = [slots[blob] for blob in graph.inputs]
@@ -93,24 +107,36 @@ class CaffeModule(nn.Module):
                 late = tuple(position for position, _ in step.late)
                 self.add_module(step.key, LayerModule(node, own, self._source, like, late))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self.input_names,), self.__getstate__()
-
     def _run(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> Any:
-        values = dict(zip(self._input_slots, self._bind(given, extra, named), strict=True))
+        inputs = self._bind(given, extra, named, next(self.parameters(), None))
+        values = dict(zip(self._input_slots, inputs, strict=True))
         probes: list[Tensor] = []
         probed: list[int] = []  # for each probe, the slot that will hold its blob's final value
+        recording = torch.is_grad_enabled()
+        # Where nobody watches, layers pass on any layout, and overwrite what only they can see.
+        eager = not (torch.compiler.is_compiling() or is_exporting() or _has_global_hooks())
+        may_spare = eager and not recording and _may_write_in_place(inputs)
+        spare: set[int] = set()
         for step in self._steps:
             bottoms = [values[slot] for slot in step.bottoms]
-            if step.key is None:
+            module = None if step.key is None else self._modules[step.key]
+            tracked = probes if step.late and recording else None
+            is_new = False
+            if module is None:
                 tops = tuple(bottoms * len(step.tops))
+            elif eager and is_unwatched(module):
+                free = [i for i in step.spent if step.bottoms[i] in spare] if spare else ()
+                tops = module._tops(bottoms, tracked, free, step.gives_output)
+                is_new = may_spare and module.layer.makes_new_top
+            elif tracked is not None and isinstance(module, LayerModule):
+                tops = as_tuple(module(*in_row_order(bottoms), probes=probes))
             else:
-                module = getattr(self, step.key)
-                if step.late and isinstance(module, LayerModule) and torch.is_grad_enabled():
-                    tops = as_tuple(module(*bottoms, probes=probes))
-                    probed += [slot for _, slot in step.late][: len(probes) - len(probed)]
-                else:
-                    tops = as_tuple(module(*bottoms))
+                tops = as_tuple(module(*in_row_order(bottoms)))
+            if tracked is not None:
+                probed += [slot for _, slot in step.late][: len(probes) - len(probed)]
+            if may_spare:
+                spare.difference_update(step.bottoms)
+                spare.update(step.tops if is_new and not step.overwritten else ())
             for slot, top in zip(step.tops, tops, strict=True):
                 values[slot] = top
             for slot, written in step.overwritten:
@@ -121,47 +147,7 @@ class CaffeModule(nn.Module):
         outputs = [values[slot] for slot in self._output_slots]
         if probes:
             outputs = deliver(outputs, probes, [values[slot] for slot in probed])
-        if len(outputs) == 1:
-            return outputs[0]
-        return dict(zip(self.output_names, outputs, strict=True))
-
-    def _bind(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
-        names = self.input_names
-        missing = [name for name, value in zip(names, given, strict=True) if value is None]
-        if extra or sorted(named) != sorted(missing):
-            absent = quoted([name for name in missing if name not in named])
-            surplus = len(extra) + len([name for name in named if name not in missing])
-            raise UsageError(
-                f"{self._source}: the inputs are {quoted(names)}; the call lacks {absent}, and "
-                f"has {surplus} other argument(s)"
-            )
-        reference = next(self.parameters(), None)
-        return [
-            self._as_input(name, named.get(name, value), reference)
-            for name, value in zip(names, given, strict=True)
-        ]
-
-    def _as_input(self, name: str, value: Any, reference: Tensor | None) -> Tensor:
-        wide = reference is not None and reference.dtype == torch.float64
-        exact_dtype = torch.float64 if wide else torch.float32
-        if isinstance(value, np.ndarray):
-            value = to_tensor(value, exact_dtype)
-            value = value if reference is None else value.to(reference)
-        if not isinstance(value, Tensor):
-            raise UsageError(f"input {name!r} must be a tensor, not {type(value).__name__}")
-        if not value.is_floating_point():
-            value = value.to(exact_dtype)  # Caffe keeps labels and indices as floats too
-        elif reference is not None and not _goes_with(value, reference):
-            raise UsageError(
-                f"input {name!r} is {value.dtype}, but the model is {reference.dtype}; "
-                "convert one of them with .to()"
-            )
-        if reference is not None and value.device != reference.device:
-            raise UsageError(
-                f"input {name!r} is on {value.device}, but the model is on {reference.device}; "
-                "move one of them with .to()"
-            )
-        return value
+        return self._results(outputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Torch converts each holder's tensor by itself, which can part what layers share.
@@ -176,22 +162,14 @@ class CaffeModule(nn.Module):
             setattr(module, name, converted.setdefault(identity, getattr(module, name)))
         return self
 
-    def extra_repr(self) -> str:
-        return f"inputs={self.input_shapes}, outputs={self.output_names}"
+
+def _may_write_in_place(inputs: Sequence[Tensor]) -> bool:
+    """Autocast and torch.func may give a top another type or rank than its bottom."""
+    return all(map(is_eager_on_cpu, inputs)) and not torch.is_autocast_enabled("cpu")
 
 
-def _goes_with(value: Tensor, parameter: Tensor) -> bool:
-    if value.dtype == parameter.dtype:
-        return True
-    if torch.float64 in (value.dtype, parameter.dtype):
-        return False
-    may_be_labels = value.dim() < 3 and value.dtype == torch.float32  # which half would round
-    return may_be_labels or torch.is_autocast_enabled(value.device.type)
-
-
-def _blank(input_names: Sequence[str]) -> Any:
-    """What pickle and deepcopy fill."""
-    return object.__new__(with_signature(CaffeModule, input_names))
+def _has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def _warn_of_propagate_down(graph: Graph) -> None:

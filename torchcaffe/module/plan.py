@@ -15,6 +15,8 @@ class Step(NamedTuple):
     late: tuple[tuple[int, int], ...]  # position in `reads`, and the slot with its final value
     overwritten: tuple[tuple[int, int], ...]  # another view of an in-place top, and that top
     freed: tuple[int, ...]  # what no later step reads
+    spent: tuple[int, ...]  # the positions of the bottoms whose values nothing reads later
+    gives_output: bool
 
 
 def plan_steps(
@@ -31,6 +33,8 @@ def plan_steps(
     views: dict[GraphBlob, dict[GraphBlob, None]] = defaultdict(dict)  # by memory, while needed
     for blob in graph.inputs:
         views[blob.memory][blob] = None
+    makers = {top: node for node in nodes for top in node.tops}
+    final_makers = {makers.get(blob) for blob in graph.outputs}
     steps = {}
     for position, node in enumerate(nodes):
         freed = [b for b in dict.fromkeys((*node.bottoms, *node.tops)) if last_use[b] == position]
@@ -47,6 +51,8 @@ def plan_steps(
             tuple((i, slots[final]) for i, final in _late_reads(node, position, last_write)),
             tuple((slots[blob], slots[top]) for blob, top in others),
             tuple(slots[blob] for blob in freed),
+            tuple(i for i, b in enumerate(node.bottoms) if i in node.in_place or b in freed),
+            node in final_makers,
         )
     return steps
 

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..formats import Definition, read_definition
+from ..formats.schema import Message
 from ..graph import DefinitionLike, Graph, Node, Phase, prune, resolve
-from ..graph.build import StoredShapes
+from ..graph.build import LayerMaker, StoredShapes
 from ..graph.nodes import AUTOMATIC
+from ..layers import Layer
+from ..layers.python import python_layer
 from .keys import module_keys
 
 
@@ -21,6 +24,8 @@ class Selection:
     phase: Phase
     level: int
     stages: list[str]
+    allow_python: bool = False
+    make_layer: LayerMaker | None = None
 
     @classmethod
     def of(
@@ -31,6 +36,7 @@ class Selection:
         phase: Phase = "test",
         level: int = 0,
         stages: Iterable[str] | None = None,
+        allow_python: bool = False,
     ) -> "Selection":
         definition = (
             copy.deepcopy(prototxt)
@@ -38,7 +44,8 @@ class Selection:
             else read_definition(prototxt)
         )
         names = None if outputs is None else _listed(outputs)
-        return cls(definition, names, dict(input_shapes or {}), phase, level, _listed(stages or ()))
+        shapes, stages = dict(input_shapes or {}), _listed(stages or ())
+        return cls(definition, names, shapes, phase, level, stages, allow_python)
 
     @property
     def source(self) -> str:
@@ -53,12 +60,19 @@ class Selection:
             stages=self.stages,
             input_shapes=self.input_shapes,
             stored_shapes=stored_shapes,
+            make_layer=self._make_layer,
         )
         # Named before pruning, so that `outputs` does not change the keys.
         keys = module_keys([node for node in graph.nodes if not (node.inserted or node.is_input)])
         if self.outputs is None:
             return _with_unnamed_losses(graph), keys
         return prune(graph, self.outputs), keys
+
+    def _make_layer(self, spec: Message) -> Layer | None:
+        made = self.make_layer(spec) if self.make_layer else None
+        if made is None and self.allow_python:
+            return python_layer(spec, True, self.input_shapes)
+        return made
 
 
 def claim_name(name: str, taken: set[str]) -> str:

@@ -34,6 +34,8 @@ class NetLayer:
         self._training = training if node.training is None else node.training
         self._needs = self._diffs_to_write()
         self._keeps_bottoms = () if self._layer.reads_own_overwrite else node.in_place
+        keeps_first = plan.runs and self._layer.reads_inputs and 0 in self._keeps_bottoms
+        self._may_overwrite = 0 in node.in_place and not keeps_first
         self._weighted = {i: 0 for i, weight in enumerate(node.loss_weights) if weight}
         self._shapes = [*node.bottom_shapes, *(spec.shape for spec in node.param_specs)]
         self._top_shapes = node.top_shapes
@@ -41,6 +43,7 @@ class NetLayer:
         self._last_call: Context | None = None
         self._last_top_shapes = self._top_shapes
         self._kept: dict[int, Tensor] = {}
+        self._product_dtype: torch.dtype | None = None
 
         self._shape_tops()
         if isinstance(self._layer, Source):
@@ -48,6 +51,21 @@ class NetLayer:
 
     def __repr__(self) -> str:
         return f"<{self._node.label}>"
+
+    def _mix_precision(self, dtype: torch.dtype) -> None:
+        """Compute in that type if this layer is one matrix product. Its blobs keep theirs."""
+        node = self._node
+        if (
+            self._layer.flops(node.bottom_shapes, node.top_shapes)
+            and not self._layer.unrolls_axis_0
+        ):
+            self._product_dtype = dtype
+
+    def _operands(self, memories: list[Memory], shapes: Sequence[Shape]) -> list[Tensor]:
+        tensors = [memory.read(shape) for memory, shape in zip(memories, shapes, strict=True)]
+        if not self._layer.takes_any_layout:
+            tensors = [x.contiguous() for x in tensors]
+        return [x.to(self._product_dtype) for x in tensors] if self._product_dtype else tensors
 
     def _diffs_to_write(self) -> list[bool]:
         layer, plan = self._layer, self._plan
@@ -96,15 +114,20 @@ class NetLayer:
         """Run forward, and return this layer's terms of the loss."""
         self._reshape()
         self._last_top_shapes = self._top_shapes
+        self._produce()
+        weighted = [self._tops[index] for index in self._weighted]
+        return [(top._data.read(top.shape) * top._diff.read(top.shape)).sum() for top in weighted]
+
+    def _produce(self) -> None:
         if isinstance(self._layer, Source):
             self._fill(self._layer, constants=False)
+            if self._layer.feeds:
+                self._feed()
         elif self._layer.shares_data:
             for top in self._tops:
                 top.share_data(self._inputs[0])
-        elif any(map(count, self._top_shapes)):
+        elif not self._tops or any(map(count, self._top_shapes)):
             self._compute()
-        weighted = [self._tops[index] for index in self._weighted]
-        return [(top._data.read(top.shape) * top._diff.read(top.shape)).sum() for top in weighted]
 
     def _fill(self, layer: Source, constants: bool) -> None:
         for top, filler in zip(self._tops, layer.fillers, strict=False):
@@ -112,17 +135,27 @@ class NetLayer:
                 values = torch.empty(top.shape, dtype=top.dtype, device=top.device)
                 top._data.write(filler.fill(values))
 
+    def _feed(self) -> None:
+        batch = as_tuple(self._layer.forward(Context(self._training, (), ())))
+        for top, values in zip(self._tops, batch, strict=True):
+            if top.shape != values.shape:
+                top.reshape(values.shape)
+            top._data.write(values)
+
     def _compute(self) -> None:
         layer = self._layer
         ctx = Context(self._training, self._needs, self._shapes, self._state)
-        inputs = _read([blob._data for blob in self._inputs], self._shapes)
+        memories = [blob._data for blob in self._inputs]
+        if self._may_overwrite and memories[0].spare:
+            ctx.spare = (0,)
+        inputs = self._operands(memories, self._shapes)
         results = as_tuple(layer.forward(ctx, *inputs))
-
-        live = _addresses([blob._data for blob in self._inputs], inputs)
-        results = tuple(_detached(result, live) for result in results)
-        ctx.private = [_detached(tensor, live) for tensor in ctx.private]
-        if layer.reads_inputs and self._plan.runs:
-            self._kept = {i: _detached(inputs[i], live) for i in self._keeps_bottoms}
+        kept = self._keeps_bottoms if layer.reads_inputs and self._plan.runs else ()
+        if kept or ctx.private or not layer.makes_new_top:
+            live = _addresses(memories, inputs)
+            results = tuple(_detached(result, live) for result in results)
+            ctx.private = [_detached(tensor, live) for tensor in ctx.private]
+            self._kept = {i: _detached(inputs[i], live) for i in kept}
         if ctx.new_state:
             self._state = layer.keep_state([blob.data for blob in self.blobs], ctx.new_state)
         for top, result in zip(self._tops, results, strict=True):
@@ -132,7 +165,7 @@ class NetLayer:
                 raise ShapeError(
                     f"its reshape gave {show(top.shape)}, but its forward {show(result.shape)}"
                 )
-            top._data.write(result)
+            top._data.write(result, layer.makes_new_top)
         self._last_call = ctx
         self._last_top_shapes = [top.shape for top in self._tops]
 
@@ -159,12 +192,12 @@ class NetLayer:
         if list(ctx.shapes) != shapes:
             ctx = Context(self._training, self._needs, shapes)
 
-        top_diffs = _read([top._diff for top in self._tops], top_shapes)
+        top_diffs = self._operands([top._diff for top in self._tops], top_shapes)
         if layer.reads_inputs:
-            inputs = _read([blob._data for blob in self._inputs], shapes)
+            inputs = self._operands([blob._data for blob in self._inputs], shapes)
             ctx.inputs = [self._kept.get(index, tensor) for index, tensor in enumerate(inputs)]
         if layer.reads_tops:
-            ctx.tops = _read([top._data for top in self._tops], top_shapes)
+            ctx.tops = self._operands([top._data for top in self._tops], top_shapes)
         diffs = as_tuple(layer.backward(ctx, *top_diffs))
         live = _addresses([top._diff for top in self._tops], top_diffs)
         live |= _addresses([blob._data for blob in self._inputs], ctx.inputs)
@@ -184,11 +217,7 @@ class NetLayer:
             if index < len(self._bottoms):
                 self._inputs[index]._diff.write(diff)
             else:
-                self._inputs[index].diff.add_(diff)
-
-
-def _read(memories: list[Memory], shapes: Sequence[Shape]) -> list[Tensor]:
-    return [memory.read(shape) for memory, shape in zip(memories, shapes, strict=True)]
+                self._inputs[index]._diff.writable(diff.shape).add_(diff)
 
 
 def _addresses(memories: list[Memory], tensors: Sequence[Tensor]) -> set[int]:

@@ -1,33 +1,40 @@
 """Caffe's Net."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..allocator import SizeWatch
 from ..blob import Blob, to_tensor
+from ..data.feed import Reader
+from ..data.memory_layer import MemoryData
+from ..data.opening import open_layer
 from ..devices import Device, exact_convolutions, usable_device
 from ..errors import (
     CaffeError,
     ShapeError,
-    UnsupportedError,
     UsageError,
-    WeightsError,
     did_you_mean,
     quoted,
     warn,
 )
-from ..formats import StoredBlob, StoredWeights, write_weights
-from ..formats.files import FilePath
-from ..graph import DefinitionLike, Graph, GraphParam, Phase, resolve
+from ..formats import StoredWeights, write_weights
+from ..formats.files import FilePath, needed_by
+from ..formats.schema import Message
+from ..graph import DefinitionLike, Phase, resolve
 from ..graph.backward import plan_backward
-from ..graph.weights import WeightsLike, initial_tensor, stored_values, to_stored
-from ..layers.sources import DataStandIn
-from ..shapes import show
+from ..graph.dialects import settle
+from ..graph.weights import WeightsLike, stored_values
+from ..layers import Layer
+from ..layers.python import PythonLayer, python_layer
 from . import debug_info
 from .layer import NetLayer
+from .parameters import Parameters
+from .python_layer import PythonNetLayer
 
 Callback = Callable[[int], object]
 LayerKey = str | int
@@ -38,7 +45,9 @@ class Net:
 
     Layers that `weights` does not cover start from their fillers, with a warning, or with
     `strict` an error. `input_shapes` replaces declared shapes, and turns a data layer's tops
-    into inputs.
+    into inputs. With `share=(rank, count)`, data layers in TRAIN read every count-th record.
+    `mixed_precision` runs convolutions and inner products in bfloat16. `allow_python` lets
+    Python layers be imported and run.
     """
 
     def __init__(
@@ -51,14 +60,34 @@ class Net:
         stages: Iterable[str] | None = None,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         strict: bool = False,
+        fork_options: Iterable[str] = (),
+        allow_python: bool = False,
+        share: tuple[int, int] = (0, 1),
+        mixed_precision: bool = False,
         device: Device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.device, self.dtype = usable_device(device, dtype), dtype
+        adopt = not isinstance(weights, StoredWeights)
+        definition, weights = settle(prototxt, weights, fork_options)
+        if not 0 <= share[0] < share[1]:
+            raise UsageError(f"share must be a rank and the number of ranks, not {share}")
+        reader = Reader(self.device, dtype, *share)
+
+        def make_layer(spec: Message) -> Layer | None:
+            if spec.type == "Python":
+                return python_layer(spec, allow_python, input_shapes or ())
+            with needed_by(f"layer {spec.name!r} of {definition.source}"):
+                return open_layer(spec, reader, input_shapes or ())
+
         graph = resolve(
-            prototxt, phase=phase, level=level, stages=stages, input_shapes=input_shapes
+            definition,
+            phase=phase,
+            level=level,
+            stages=stages,
+            input_shapes=input_shapes,
+            make_layer=make_layer,
         )
-        _refuse_data_sources(graph, input_shapes or {})
         graph.check()
         self._graph = graph
         self.name: str = graph.definition.message.name
@@ -70,45 +99,33 @@ class Net:
         self.top_names = {node.name: [top.name for top in node.tops] for node in graph.nodes}
         self.bottom_names = {node.name: [b.name for b in node.bottoms] for node in graph.nodes}
         self._loss_terms: list[Tensor] = []
+        self._sizes = SizeWatch()
         self._before_forward: list[Callback] = []
         self._after_forward: list[Callback] = []
         self._before_backward: list[Callback] = []
         self._after_backward: list[Callback] = []
 
-        self._sharers: dict[GraphParam, list[Blob]] = {}  # the owner's blob first
-        self._build(stored_values(graph, weights, strict))
+        stored = stored_values(graph, weights, strict)
+        del weights
+        self._parameters = Parameters(graph, stored, dtype, self.device, adopt)
+        self._build()
         self.layer_dict = {layer.name: layer for layer in self.layers}
         self.params = {layer.name: layer.blobs for layer in self.layers if layer.blobs}
-        self.learnable_params = [blobs[0] for blobs in self._sharers.values()]
+        self.learnable_params = [blobs[0] for blobs in self._parameters.values()]
+        for layer in self.layers if mixed_precision else ():
+            layer._mix_precision(torch.bfloat16)
         self._warn_of_lost_gradients()
 
-    def _build(self, stored: dict[GraphParam, StoredBlob]) -> None:
+    def _build(self) -> None:
         graph = self._graph
         blobs = {blob: Blob(0, dtype=self.dtype, device=self.device) for blob in graph.blobs}
         self.blobs = {blob.name: values for blob, values in blobs.items()}
         self.layers: list[NetLayer] = []
         for node, plan in plan_backward(graph).items():
-            params = [
-                self._param_blob(param, spec.shape, stored.pop(param, None))
-                for param, spec in zip(node.params, node.param_specs, strict=True)
-            ]
+            params = self._parameters.of_node[node]
             bottoms, tops = [blobs[b] for b in node.bottoms], [blobs[top] for top in node.tops]
-            self.layers.append(NetLayer(node, plan, graph.state.training, bottoms, tops, params))
-
-    def _param_blob(
-        self, param: GraphParam, shape: Sequence[int], stored: StoredBlob | None
-    ) -> Blob:
-        blob = Blob(shape, dtype=self.dtype, device=self.device)
-        sharers = self._sharers.setdefault(param, [])
-        if sharers:
-            blob.share_data(sharers[0])
-            blob.share_diff(sharers[0])
-        else:
-            blob._data.take(initial_tensor(param, stored, self.dtype, self.device))
-            if stored is not None and stored.diff is not None:
-                blob.diff = stored.diff.reshape(shape)
-        sharers.append(blob)
-        return blob
+            kind = PythonNetLayer if isinstance(node.layer, PythonLayer) else NetLayer
+            self.layers.append(kind(node, plan, graph.state.training, bottoms, tops, params))
 
     def __repr__(self) -> str:
         return f"<Net {self.name!r}, {self.phase}: {len(self.layers)} layers on {self.device}>"
@@ -177,6 +194,14 @@ class Net:
         for layer in self.layers:
             self._call(layer, layer._reshape)
 
+    def set_input_arrays(self, data: Any, labels: Any, layer: str | None = None) -> None:
+        """Give a MemoryData layer, by default the first, whole batches in arrays or tensors."""
+        candidates = self.layers if layer is None else [self.layer_by_name(layer)]
+        for candidate in candidates:
+            if isinstance(source := candidate._layer, MemoryData):
+                return self._call(candidate, partial(source.set_arrays, data, labels))
+        raise UsageError(f"{self._graph.definition.source}: there is no such MemoryData layer")
+
     def before_forward(self, callback: Callback) -> None:
         """Call `callback(index)` before each layer's forward. The next three are alike."""
         self._before_forward.append(callback)
@@ -193,6 +218,8 @@ class Net:
     @torch.no_grad()
     def _run_forward(self, first: int, last: int) -> None:
         self._loss_terms = []
+        if self.device.type == "cpu":
+            self._sizes.note([self.blobs[name].shape for name in self.inputs])
         for index in range(first, last + 1):
             layer = self.layers[index]
             _notify(self._before_forward, index)
@@ -219,8 +246,12 @@ class Net:
         try:
             return step()
         except CaffeError as error:
-            place = f"{self._graph.definition.source}: {layer._node.label}"
-            raise type(error)(f"{place}: {error}") from None
+            raise type(error)(
+                f"{self._graph.definition.source}: {layer._node.label}: {error}"
+            ) from None
+        except FileNotFoundError:
+            with needed_by(f"layer {layer.name!r} of {self._graph.definition.source}"):
+                raise
 
     # Parameters
 
@@ -233,49 +264,25 @@ class Net:
             blob.update()
 
     def clear_param_diffs(self) -> None:
-        for blob in self.learnable_params:
-            if blob._diff.allocated:
-                blob.diff.zero_()
+        blobs = [blob for blob in self.learnable_params if blob._diff.allocated]
+        if blobs:
+            torch._foreach_zero_([blob._diff.writable(blob.shape) for blob in blobs])
 
     def copy_from(self, source: "WeightsLike | Net", *, strict: bool = False) -> None:
         """Copy parameters by layer name, from a file or a net. An error changes nothing."""
         if isinstance(source, Net):
-            source = source._stored(diff=False)
-        for param, stored in stored_values(self._graph, source, strict).items():
-            blob = self._sharers[param][0]
-            blob.data = stored.data.reshape(blob.shape)
-            if stored.diff is not None:
-                blob.diff = stored.diff.reshape(blob.shape)
+            source = source._parameters.stored(diff=False)
+        self._parameters.assign(stored_values(self._graph, source, strict))
 
     def share_with(self, source: "Net") -> None:
         """From now on, use the source's parameter data in the layers of the same name."""
         if (source.device, source.dtype) != (self.device, self.dtype):
             raise UsageError("nets can share weights only on one device and with one dtype")
-        offered = {(n.name, n._node.occurrence): n.blobs for n in source.layers if n.blobs}
-        pairs: list[tuple[GraphParam, Blob]] = []
-        for layer in self.layers:
-            blobs = offered.get((layer.name, layer._node.occurrence))
-            if blobs is None or not self.params.get(layer.name):
-                continue
-            ours, theirs = ([show(blob.shape) for blob in side] for side in (layer.blobs, blobs))
-            if ours and ours != theirs:
-                raise WeightsError(
-                    f"{layer._node.label} has blobs {', '.join(ours)}, but in the source net "
-                    f"{', '.join(theirs)}; rename it to keep it apart"
-                )
-            pairs += zip(layer._node.params, blobs, strict=False)
-        for param, shared in pairs:
-            for blob in self._sharers[param]:
-                blob.share_data(shared)
+        self._parameters.share(source.layers)
 
     def save(self, path: FilePath, *, diff: bool = False, hdf5: bool | None = None) -> None:
         """Write the weights, and with `diff` their diffs. A name in .h5 or .hdf5 implies `hdf5`."""
-        write_weights(path, self._stored(diff), as_hdf5=hdf5)
-
-    def _stored(self, diff: bool) -> StoredWeights:
-        owners = {param: blobs[0] for param, blobs in self._sharers.items()}
-        read_diff = (lambda param: owners[param].diff) if diff else None
-        return to_stored(self._graph, lambda param: owners[param].data, read_diff)
+        write_weights(path, self._parameters.stored(diff), as_hdf5=hdf5)
 
     # Look-up
 
@@ -338,19 +345,6 @@ class Net:
                 )
             if node.layer.shares_diff == "from reshape":
                 sharing.add(node.tops[0])
-
-
-def _refuse_data_sources(graph: Graph, input_shapes: Mapping[str, Sequence[int]]) -> None:
-    for node in graph.nodes:
-        missing = [top for top in node.tops if top.name not in input_shapes]
-        if isinstance(node.layer, DataStandIn) and missing:
-            graph.inputs = [blob for blob in graph.inputs if blob not in missing]
-            node.problems.append(
-                UnsupportedError(
-                    "data sources are not read; to feed its tops yourself, give their shapes as "
-                    f"input_shapes={{{missing[0].name!r}: (N, C, H, W), ...}} to torchcaffe.Net"
-                )
-            )
 
 
 def _notify(callbacks: list[Callback], index: int) -> None:

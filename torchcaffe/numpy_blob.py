@@ -1,27 +1,30 @@
-"""pycaffe's Blob."""
+"""pycaffe's Blob, which scripts and Python layers see."""
 
 import operator
 from typing import SupportsIndex
 
-import torchcaffe
-from torchcaffe.formats.blobs import Array
+from .blob import Blob
+from .formats.blobs import Array
 
 
-class Blob:
-    """`data` and `diff` are writable NumPy views of the net's own memory."""
+class NumpyBlob:
+    """`data` and `diff` are writable NumPy views of the net's own memory.
+
+    On a GPU they view a copy on the host, which is brought up to date when they are asked for.
+    """
 
     __slots__ = ("_blob",)
 
-    def __init__(self, blob: torchcaffe.Blob) -> None:
+    def __init__(self, blob: Blob) -> None:
         self._blob = blob
 
     @property
     def data(self) -> Array:
-        return self._blob.data.numpy()
+        return self._blob._data.on_host(self._blob.shape).numpy()
 
     @property
     def diff(self) -> Array:
-        return self._blob.diff.numpy()
+        return self._blob._diff.on_host(self._blob.shape).numpy()
 
     @property
     def shape(self) -> list[int]:

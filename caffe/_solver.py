@@ -1,0 +1,99 @@
+"""pycaffe's solvers."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torchcaffe
+from torchcaffe.formats.files import FilePath
+from torchcaffe.solvers.ranks import under_torchrun
+from torchcaffe.solvers.settings import SolverFile
+
+from ._mode import current_device
+from ._net import Net, missing_file_as_runtime_error
+
+
+class Solver:
+    """Each subclass applies its own rule, whatever the file's `type` says."""
+
+    _type: ClassVar[str | None] = None
+
+    def __init__(self, solver_file: FilePath) -> None:
+        device = current_device()
+        with missing_file_as_runtime_error():
+            file = SolverFile(solver_file)
+            file.param.type = self._type or file.param.type
+            self._solver = torchcaffe.Solver(
+                file,
+                device=device.type if under_torchrun() else device,  # each rank takes its own GPU
+                allow_python=True,
+            )
+        self.param = self._solver.param
+        self.net = Net._around(self._solver.net)
+        self.test_nets = [Net._around(net) for net in self._solver.test_nets]
+
+    @property
+    def iter(self) -> int:
+        return self._solver.iter
+
+    @property
+    def lr(self) -> float:
+        return self._solver.lr
+
+    def step(self, iterations: int) -> None:
+        self.net._check_mode()
+        self._solver.step(iterations)
+
+    def solve(self, resume_file: FilePath | None = None) -> None:
+        self.net._check_mode()
+        with missing_file_as_runtime_error():
+            self._solver.solve(resume_file)
+
+    def apply_update(self) -> None:
+        self._solver.apply_update()
+
+    def snapshot(self) -> None:
+        self._solver.snapshot()
+
+    def restore(self, state_file: FilePath) -> None:
+        with missing_file_as_runtime_error():
+            self._solver.restore(state_file)
+
+    def share_weights(self, net: Net) -> None:
+        net.share_with(self.net)
+
+    def add_callback(
+        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+    ) -> None:
+        self._solver.add_callback(on_start, on_gradients_ready)
+
+
+class SGDSolver(Solver):
+    _type = "SGD"
+
+
+class NesterovSolver(SGDSolver):
+    _type = "Nesterov"
+
+
+class AdaGradSolver(SGDSolver):
+    _type = "AdaGrad"
+
+
+class RMSPropSolver(SGDSolver):
+    _type = "RMSProp"
+
+
+class AdaDeltaSolver(SGDSolver):
+    _type = "AdaDelta"
+
+
+class AdamSolver(SGDSolver):
+    _type = "Adam"
+
+
+def get_solver(solver_file: FilePath) -> Solver:
+    """The solver of the type that the file names."""
+    with missing_file_as_runtime_error():
+        name = SolverFile(solver_file).param.type
+    kinds = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSolver, AdamSolver)
+    return next((kind for kind in kinds if kind._type == name), Solver)(solver_file)

@@ -1,0 +1,254 @@
+"""What torchcaffe.dnn does beyond OpenCV 4, what it refuses, and `install`."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from torchcaffe import (
+    CaffeWarning,
+    FormatError,
+    ShapeError,
+    UnsupportedError,
+    UsageError,
+    WeightsError,
+    dnn,
+    formats,
+)
+from torchcaffe.dnn import custom_layers, opencv
+from torchcaffe.dnn.custom_params import layer_params
+
+from ..support import opencv_scripts, ssd_loops
+from ..support.nets import conv, define, fc, inputs, layer, write
+from ..support.ssd_nets import detection_net, in_ssd_order, random_detection, write_random_weights
+
+cv2 = pytest.importorskip("cv2")
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+PYTHON = layer("Python", settings='python_param { module: "os" layer: "system" }')
+
+
+def read(*parts, **options):
+    return dnn.readNetFromCaffe("".join(parts).encode(), **options)
+
+
+def run(net, x=X, *names):
+    net.setInput(x)
+    return net.forward(*names)
+
+
+@pytest.fixture
+def files(tmp_path):
+    prototxt = write(tmp_path, inputs(x=(2, 3)), fc(), layer("ReLU", "y", "z"))
+    return str(prototxt), str(write_random_weights(prototxt, tmp_path / "net.caffemodel"))
+
+
+@pytest.fixture(autouse=True)
+def restore_opencv():
+    before = [(vars(module), dict(vars(module))) for module in (cv2, cv2.dnn)]
+    yield
+    for members, old in before:
+        for name in set(members) - set(old):
+            del members[name]
+        members.update(old)
+    opencv.displaced.clear()
+    custom_layers._classes.clear()
+
+
+def test_blobs_are_copies_and_may_be_assigned_between_runs(files, device):
+    net = dnn.readNetFromCaffe(*files)
+    net.setPreferableBackend(dnn.DNN_BACKEND_CUDA if device == "cuda" else dnn.DNN_BACKEND_OPENCV)
+    net.setPreferableTarget(dnn.DNN_TARGET_CUDA if device == "cuda" else dnn.DNN_TARGET_OPENCL)
+    weight, bias = net.getLayer("y").blobs
+    net.getLayer("y").blobs[0][...] = 0
+    np.testing.assert_allclose(run(net, X, "y"), X @ weight.T + bias, atol=1e-5)
+    net.setParam(1, 1, np.array([5, 7]))
+    np.testing.assert_allclose(run(net, X, "y"), X @ weight.T + [5, 7], atol=1e-5)
+    net.getLayer(1).blobs = [np.ones((1, 1, 2, 3), np.int64)]
+    assert run(net).tolist() == [[3, 3], [12, 12]]
+
+
+@pytest.mark.parametrize("shapes", [[(3, 2)], [(2, 4)], [(2, 3), (2,), (2,)]])
+def test_blobs_that_do_not_fit_are_refused(files, shapes):
+    net = dnn.readNetFromCaffe(*files)
+    net.getLayer(1).blobs = [np.ones(shape) for shape in shapes]
+    with pytest.raises(WeightsError, match="layer 'y'"):
+        run(net)
+
+
+def test_results_share_no_memory_with_the_net():
+    net = read(inputs(x=(2, 3)), layer("Flatten"))
+    run(net)[...] = 0
+    assert (net.forward() == X).all()
+
+
+def test_a_convolution_answers_to_its_own_name_too():
+    net = read(inputs(x=(1, 1, 1, 1)), conv(settings="num_output: 1 kernel_size: 1", name="conv"))
+    net.getLayer(net.getLayerId("conv")).blobs = [np.full(1, 3)]
+    assert net.getLayerNames() == ("y",)
+    assert run(net, np.ones((1, 1, 1, 1)), "conv").item() == 3
+
+
+def test_hdf5_weights_with_shared_parameters(tmp_path):
+    shared = 'param { name: "w" } param { name: "b" }'
+    parts = inputs(x=(2, 3)), fc("x", "a/1", settings=shared), fc("x", "b", settings=shared)
+    blobs = {0: formats.StoredBlob(np.ones((2, 3), "f")), 1: formats.StoredBlob(np.ones(2, "f"))}
+    layers = [formats.StoredLayer("a/1", blobs), formats.StoredLayer("b", blobs, frozenset(blobs))]
+    formats.write_weights(tmp_path / "w.h5", formats.StoredWeights(layers))
+    net = dnn.readNetFromCaffe(write(tmp_path, *parts), tmp_path / "w.h5")
+    assert run(net).tolist() == [[4, 4], [13, 13]]
+
+
+def test_missing_and_foreign_weights(files, tmp_path):
+    with pytest.warns(CaffeWarning, match="'y' have no weights"):
+        run(dnn.readNetFromCaffe(files[0], ""))
+    with pytest.raises(WeightsError, match="cover none"):
+        dnn.readNetFromCaffe(write(tmp_path, inputs(x=(2, 3)), fc(top="other")), files[1])
+
+
+def test_errors_name_the_way_out_and_are_cv2_errors(files):
+    net = dnn.readNetFromCaffe(*files)
+    cases = [
+        (net.forward, UsageError, "call setInput for 'x'"),
+        (lambda: net.setInput(X, "data"), UsageError, "no input 'data'; it has 'x'"),
+        (lambda: net.setInput(None), UsageError, "array of numbers"),
+        (lambda: net.setInput(np.ones((1, 5)), mean=1), UsageError, "up to 4 channels"),
+        (lambda: run(net, np.ones((2, 4))), WeightsError, r"is \(2, 4\); the file declares"),
+        (lambda: (run(net), run(net, np.ones((2, 4)))), ShapeError, "layer 'y'"),
+        (lambda: net.forward("absent"), UsageError, "no layer 'absent'"),
+        (lambda: net.getLayer(-1), UsageError, "no layer -1"),
+        (lambda: net.getParam("z"), UsageError, "only 0 blob"),
+        (lambda: net.setPreferableTarget(99), UsageError, "DNN_TARGET"),
+        (dnn.Net().forward, UsageError, "empty net"),
+        (lambda: dnn.readNet(files[1]), UsageError, "needs its prototxt"),
+        (lambda: dnn.readNetFromCaffe(*files[::-1]), FormatError, "prototxt comes first"),
+        (lambda: dnn.readNetFromCaffe(files[0], b"\1\2"), FormatError, "^bufferModel: "),
+        (lambda: dnn.readNetFromCaffe("absent.prototxt"), FileNotFoundError, "absent.prototxt"),
+        (lambda: read(inputs(x=(1,)), layer("ReLU", settings="odd: 1")), UnsupportedError, "odd"),
+        (lambda: run(read(inputs(x=(1,)), layer("Odd"))), UnsupportedError, "'Odd'"),
+        (lambda: read(inputs(x=(1,)), PYTHON), UnsupportedError, "'os'.*allow_python=True"),
+        (lambda: read(inputs(x=(1,)), fork_options=["odd"]), UsageError, "fork option"),
+    ]
+    for call, error, words in cases:
+        with pytest.raises(error, match=words) as caught:
+            call()
+        assert isinstance(caught.value, cv2.error)
+        assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_layers_past_the_one_asked_for_need_not_be_supported():
+    assert (run(read(inputs(x=(2, 3)), layer("ReLU"), layer("Odd", "y", "z")), X, "y") == X).all()
+
+
+def test_a_cuda_target_without_a_gpu_warns(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    net = read(inputs(x=(2, 3)), layer("ReLU"))
+    with pytest.warns(CaffeWarning, match="no CUDA device"):
+        net.setPreferableTarget(dnn.DNN_TARGET_CUDA_FP16)
+    assert (run(net) == X).all()
+
+
+def test_the_profile_covers_the_layers_that_ran():
+    net = dnn.readNetFromCaffe(
+        (inputs(x=(2, 3)) + layer("TanH") + layer("ReLU", "y", "z")).encode()
+    )
+    assert net.getPerfProfile()[0] == 0
+    for name, ran in (("z", [True, True]), ("y", [True, False])):
+        run(net, X, name)
+        total, each = net.getPerfProfile()
+        assert (type(total), total, (each > 0).tolist()) == (int, each.sum(), ran)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_settings_that_opencv_lacks_work_as_in_the_fork(seed):
+    given, settings = random_detection(seed)
+    settings |= {"code_type": "CORNER_SIZE", "nms_param": {"nms_threshold": 0.8, "eta": 0.9}}
+    want = ssd_loops.detections(**given, **settings)
+    got = opencv_scripts.forward(dnn, detection_net(given, settings), given)
+    np.testing.assert_allclose(in_ssd_order(got), want[:, :, want[0, 0, :, 1] >= 0], atol=1e-5)
+
+
+def test_hed_crop_is_passed_on():
+    parts = inputs(x=(1, 1, 2, 3)), conv(settings="num_output: 1 kernel_size: 1 pad: 2")
+    net = read(*parts, layer("Crop", "y x", "z"), fork_options=["hed_crop"])
+    net.getLayer("y").blobs = [np.ones(1)]
+    assert (run(net, X[None, None]) == X).all()
+
+
+def test_params_of_a_custom_layer():
+    block = """my_param < a: -2.5e3, b: "x { y" 'z'; c: [1, 2] d: { e: "[" } > # f: 1
+        python_param { param_str: "ab" }"""
+    definition = define(
+        inputs(x=(1,)), layer("Other", settings="o { a: 1 }"), layer("My", "y", "z", block)
+    )
+    assert layer_params(definition, 2) == {
+        "a": "-2.5e3", "b": "x { yz", "c": "2", "e": "[", "param_str": "ab",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("shapes", "results", "error"),
+    [([[2, 3]], [X.T], ShapeError), ([2, 3], [X], UsageError), ([[2, 3]], X, UsageError)],
+)
+def test_a_custom_layer_that_breaks_its_contract(shapes, results, error):
+    methods = {"getMemoryShapes": lambda *_: shapes, "forward": lambda *_: results}
+    dnn.registerLayer("My", lambda params, blobs: type("My", (), methods)())
+    with pytest.raises(error, match=r"layer 'y' .*its (forward|getMemoryShapes)"):
+        run(read(inputs(x=(2, 3)), layer("My")))
+
+
+def test_other_names_are_opencvs():
+    assert (dnn.blobFromImage, dnn.NMSBoxes) == (cv2.dnn.blobFromImage, cv2.dnn.NMSBoxes)
+    assert not hasattr(dnn, "absent")
+    for name in (name for name in dir(dnn) if name.startswith("DNN_") and hasattr(cv2.dnn, name)):
+        assert getattr(dnn, name) == getattr(cv2.dnn, name)
+
+
+def test_nets_run_without_opencv(files):
+    code = f"""
+import sys
+sys.modules["cv2"] = None
+from torchcaffe import dnn
+net = dnn.readNet(*{files!r})
+net.setPreferableTarget(dnn.DNN_TARGET_CPU)
+net.setInput([[1, 2, 3]])
+assert net.forward().shape == (1, 2) and net.getPerfProfile()[0]
+dnn.blobFromImage
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert "no attribute 'blobFromImage': this needs cv2" in done.stderr
+
+
+@pytest.mark.skipif(hasattr(cv2.dnn, "readNetFromCaffe"), reason="needs OpenCV 5")
+def test_install(files, tmp_path):
+    helper = pytest.importorskip("onnx").helper
+    ends = [[helper.make_tensor_value_info(name, 1, [2, 3])] for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "net", *ends)
+    other = tmp_path / "net.onnx"
+    other.write_bytes(helper.make_model(graph).SerializeToString())
+    theirs = dnn.opencv.native("ClassificationModel")
+    dnn.install()
+    dnn.install()
+
+    assert isinstance(cv2.dnn.readNetFromCaffe(*files), dnn.Net)
+    assert isinstance(cv2.dnn.readNet(*files), dnn.Net)
+    assert cv2.dnn.DNN_BACKEND_HALIDE == 1
+    for reader in (cv2.dnn.readNet, dnn.readNet):
+        assert (run(reader(str(other))) == -X).all()
+        assert (run(reader("onnx", np.fromfile(other, np.uint8))) == -X).all()
+    ours = dnn.ClassificationModel
+    for kind in (cv2.dnn_ClassificationModel, cv2.dnn.ClassificationModel, ours):
+        assert type(kind(*files)) is type(kind(cv2.dnn.readNet(*files))) is ours
+        assert isinstance(kind(*files), cv2.dnn.Model)
+        assert isinstance(kind(str(other)).setInputSize(3, 2), cv2.dnn.Model)
+        assert isinstance(kind(cv2.dnn.readNet(str(other))), theirs)
+
+    cropping = inputs(x=(1, 1, 3, 3), like=(1, 1, 1, 1)) + layer("Crop", "x like")
+    given = {"x": np.arange(9.0).reshape(1, 1, 3, 3), "like": np.zeros((1, 1, 1, 1))}
+    cv2.dnn_registerLayer("Crop", opencv_scripts.CentreCrop)
+    assert opencv_scripts.forward(cv2.dnn, cropping, given).item() == 4
+    cv2.dnn_unregisterLayer("Crop")
+    assert opencv_scripts.forward(cv2.dnn, cropping, given).item() == 0

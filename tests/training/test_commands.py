@@ -1,0 +1,313 @@
+"""Caffe's four commands and its tools."""
+
+import io
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.nets import layer, write
+from tests.support.reference import MODELS, needs_caffe, needs_shared, run_caffe_tool
+from tests.support.training import (
+    ask_caffe,
+    assert_follows,
+    data_layer,
+    dense,
+    parameters,
+    write_net,
+    write_solver,
+)
+from torchcaffe import Net, Solver
+from torchcaffe.cli import launch, main, train
+from torchcaffe.data import DatumDataset
+from torchcaffe.formats import read_blob, schema
+
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+
+
+def results(log):
+    found = re.findall(r"\] (Batch \d+, \w+ =|Loss:|\w+ =) (\S+)(?: \(\* (\S+) = (\S+) loss)?", log)
+    return [row[0] for row in found], [float(value or 0) for row in found for value in row[1:]]
+
+
+@needs_caffe
+def test_test_logs_what_caffe_logs(run, tmp_path):
+    Net(write_net(tmp_path)).save("net.caffemodel")
+    command = "test -model net.prototxt --weights net.caffemodel -iterations=3"
+    ours, theirs = results(run(command)), results(run_caffe_tool("caffe", *command.split()))
+    assert ours[0] == theirs[0]
+    assert len(ours[0]) == 13
+    np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-4)
+
+
+@needs_shared
+def test_lenet_from_2014_scores_as_in_caffe(run):
+    pytest.importorskip("plyvel")
+    folder = MODELS / "trained/lenet-v1"
+    shutil.copytree(folder / "mnist-test-leveldb", "mnist-test-leveldb")
+    files = f"-model {folder}/lenet_test.prototxt -weights {folder}/lenet_iter_10000"
+    assert "] accuracy = 0.991\n" in run(f"test {files} -iterations 100")
+
+
+def test_time_lists_every_layer(run, device, tmp_path):
+    write_net(tmp_path)
+    log = run(
+        "time --model=net.prototxt -iterations 2 -phase TEST" + " -gpu 0" * (device == "cuda")
+    )
+    assert re.search(r"\]   accuracy\tforward: [\d.e-]+ ms\.", log)
+    assert re.search(r"\]       conv\tbackward: [\d.e-]+ ms\.", log)
+    assert log.count("forward-backward time") == 2
+    assert "Average Forward-Backward" in log
+
+
+def test_train_takes_caffes_flags(run, device, tmp_path):
+    net = write_net(tmp_path)
+    extra = layer("Reduction", "label", "extra", 'include { stage: "a" stage: "b" min_level: 2 }')
+    net.write_text(net.read_text() + extra)
+    write_solver(tmp_path, 'max_iter: 2 display: 1 debug_info: true weights: "absent"')
+    Net(net).save("net.caffemodel")
+    gpu = " -gpu 0" * (device == "cuda")
+    log = run(
+        "train -solver=solver.prototxt -weights net.caffemodel -level 2 -stage a,b "
+        f"-log_dir . --logtostderr{gpu}"
+    )
+    assert re.search(r"\]     Train net output #\d: extra = ", log)
+    assert re.search(r"\]     \[Forward\] Layer conv, ", log)
+    assert "Optimization Done." in next(tmp_path.glob("caffe.log.INFO.*")).read_text()
+    assert "Iteration 2, loss" in run(
+        f"train -solver solver.prototxt -snapshot solver_iter_2.solverstate{gpu}"
+    )
+    assert "not both" in run("train -solver solver.prototxt -snapshot a -weights b", expect=1)
+    assert "-gpu takes" in run("train -solver solver.prototxt -gpu first", expect=1)
+
+
+def test_device_query(run, device):
+    if device == "cuda":
+        assert torch.cuda.get_device_name(0) in run("device_query -gpu 0")
+    else:
+        assert "GPU 99" in run("device_query -gpu 99", expect=1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize(("settings", "flag"), [("solver_mode: GPU", ""), ("", "-gpu all")])
+def test_train_falls_back_to_the_cpu(settings, flag, run, tmp_path):
+    write_net(tmp_path)
+    write_solver(tmp_path, f"max_iter: 1 {settings}")
+    assert run(f"train -solver solver.prototxt {flag}").count("running on the CPU") == 1
+    assert Path("solver_iter_1.caffemodel").exists()
+
+
+def test_train_stops_when_the_weights_are_lost(run, tmp_path):
+    write_net(tmp_path)
+    file = write_solver(tmp_path, "max_iter: 500 display: 100")
+    file.write_text(file.read_text().replace("base_lr: 0.1", "base_lr: 1e20"))
+    assert "error: solver.prototxt: the loss became NaN" in run(
+        "train -solver solver.prototxt", expect=1
+    )
+    assert not list(tmp_path.glob("*.caffemodel"))
+
+
+def test_tensorboard_gets_the_logged_curves(run, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    write_net(tmp_path)
+    write_solver(tmp_path, "max_iter: 4 display: 2 test_iter: 1 test_interval: 4", policy="exp")
+    log = run("train -solver solver.prototxt --tensorboard curves")
+    curves = events.EventAccumulator("curves").Reload()
+    rates = {point.step: point.value for point in curves.Scalars("train/lr")}
+    assert rates == pytest.approx({0: 0.1, 2: 0.081})
+    logged = list(map(float, re.findall(r", loss = (\S+)", log)))
+    assert [p.value for p in curves.Scalars("train/total_loss")] == pytest.approx(logged, rel=1e-5)
+    assert [point.step for point in curves.Scalars("test/accuracy")] == [0, 4]
+
+
+def test_only_a_terminal_gets_a_progress_bar(run, tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    write_net(tmp_path)
+    write_solver(tmp_path, "max_iter: 4 display: 2")
+    assert "4/4" not in run("train -solver solver.prototxt")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    assert main(["train", "-solver", "solver.prototxt"]) == 0
+    shown = re.sub(r"\x1b\[[\d;?]*\w", "", sys.stderr.getvalue())
+    assert re.search(r"4/4 loss [\d.]+ \S+ left", shown)
+    assert "] Iteration 2, lr = 0.1\n" in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "number", "saved"),
+    [
+        ("", signal.SIGINT, [3]),
+        ("", signal.SIGHUP, [3, 6]),
+        ("-sigint_effect snapshot", signal.SIGINT, [3, 6]),
+        ("-sigint_effect none", signal.SIGINT, [6]),
+        ("-sighup_effect stop", signal.SIGHUP, [3]),
+    ],
+)
+def test_signals_act_as_the_flags_say(flags, number, saved, run, tmp_path, monkeypatch):
+    update = Solver.apply_update
+
+    def signalled(solver):
+        if solver.iter == 2:
+            signal.raise_signal(number)
+        update(solver)
+
+    monkeypatch.setattr(Solver, "apply_update", signalled)
+    write_net(tmp_path)
+    write_solver(tmp_path, "max_iter: 6")
+    before = signal.getsignal(number)
+    log = run(f"train -solver solver.prototxt {flags}")
+    assert sorted(tmp_path.glob("*.solverstate")) == [
+        tmp_path / f"solver_iter_{i}.solverstate" for i in saved
+    ]
+    assert ("stopped early" in log) == (saved == [3])
+    assert signal.getsignal(number) is before
+
+
+def doubled_batch(folder):
+    """Write a solver for two ranks, and return the weights that Caffe's rule gives them."""
+    settings = "max_iter: 12 display: 6 iter_size: 2 clip_gradients: 2 weight_decay: 0.01 "
+    settings += "test_iter: 2 test_interval: 5 random_seed: 5"
+    for batch, name in ((4, "net"), (8, "double")):
+        net = write_net(folder, batch, batch_norm=False, name=f"{name}.prototxt")
+        net.write_text(net.read_text().replace("batch_size", "shuffle: true batch_size"))
+        file = write_solver(folder, settings, "Adam", "step", name, f"{name}_solver")
+    solver = Solver(file)
+    solver.step(12)
+    return parameters(solver.net)
+
+
+def test_two_ranks_under_torchrun_are_one_process_with_twice_the_batch(tmp_path):
+    expected = doubled_batch(tmp_path)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    command += [
+        "--nproc-per-node=2",
+        "-m",
+        "torchcaffe",
+        "train",
+        "-solver",
+        tmp_path / "net_solver.prototxt",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stderr
+    assert [done.stderr.count(text) for text in ("Iteration 6, lr", "Snapshotting to")] == [1, 1]
+    net = Net(tmp_path / "net.prototxt", tmp_path / "net_solver_iter_12.caffemodel")
+    assert_follows(parameters(net), expected, "")
+
+
+def stopped_through_rank_1(args, device):
+    """Runs in each rank's own process."""
+    update = Solver.apply_update
+
+    def signalled(solver):
+        if (solver.rank, solver.iter) == (1, 11):
+            os.kill(os.getpid(), signal.SIGINT)
+        update(solver)
+
+    Solver.apply_update = signalled
+    return train.train(args, device)
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.cuda])])
+def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path):
+    expected, file = doubled_batch(tmp_path), tmp_path / "net_solver.prototxt"
+    file.write_text(file.read_text().replace("max_iter: 12", "max_iter: 40"))
+    parser = ArgumentParser()
+    train.add_arguments(parser)
+    devices = [torch.device(kind, index if kind == "cuda" else None) for index in range(2)]
+    assert (
+        launch.run_ranks(stopped_through_rank_1, parser.parse_args(["-solver", str(file)]), devices)
+        == 0
+    )
+    net = Net(tmp_path / "net.prototxt", tmp_path / "net_solver_iter_12.caffemodel")
+    assert_follows(parameters(net), expected, "")
+
+
+def stored(folder):
+    """A database's records, as its own library reads them."""
+    if Path(folder, "data.mdb").exists():
+        with (
+            pytest.importorskip("lmdb").open(folder, readonly=True) as env,
+            env.begin() as transaction,
+        ):
+            return list(transaction.cursor())
+    with pytest.importorskip("plyvel").DB(folder, compression=None) as database:
+        return list(database)
+
+
+@needs_caffe
+@pytest.mark.parametrize(
+    "flags",
+    ["", "-gray --resize_height=5 -resize_width 6 --shuffle=false", "--encoded -backend leveldb"],
+)
+def test_our_database_and_mean_are_caffes_and_it_reads_them(flags, pictures, run, tmp_path):
+    backend = "leveldb" if "leveldb" in flags else "lmdb"
+    pytest.importorskip("plyvel" if backend == "leveldb" else "lmdb")
+    run(f"convert_imageset {flags} ./ list.txt ours")
+    run(f"compute_image_mean -backend {backend} ours ours.binaryproto")
+    run_caffe_tool("convert_imageset", *flags.split(), "./", "list.txt", "theirs")
+    run_caffe_tool("compute_image_mean", "-backend", backend, "theirs", "theirs.binaryproto")
+    assert stored("ours") == stored("theirs")
+    assert Path("ours.binaryproto").read_bytes() == Path("theirs.binaryproto").read_bytes()
+    text = data_layer("ours", 7, backend.upper(), 'mean_file: "ours.binaryproto"')
+    (recording,) = ask_caffe(tmp_path, {"prototxt": write(tmp_path, text), "batches": 1})
+    images = np.stack([image for image, _ in DatumDataset("theirs")])
+    np.testing.assert_array_equal(recording["0/data"], images - read_blob("theirs.binaryproto"))
+
+
+def test_convert_imageset_shuffles_encodes_and_skips(pictures, run):
+    pytest.importorskip("lmdb")
+    Path("list.txt").write_text(Path("list.txt").read_text() * 5 + "absent.png 3\nlist.txt 1\n")
+    log = run("convert_imageset --shuffle -encode_type bmp ./ list.txt db")
+    assert "absent.png" in log and "2 of the 37 images were skipped" in log
+    images, labels = zip(*DatumDataset("db"), strict=True)
+    assert sorted(labels) == sorted([*range(7)] * 5)
+    assert list(labels) != [*range(7)] * 5
+    np.testing.assert_array_equal(np.stack(images), pictures[list(labels)])
+    assert stored("db")[0][1].count(b"BM") >= 1
+
+
+def test_convert_imageset_leaves_nothing_half_made(pictures, run, tmp_path):
+    pytest.importorskip("lmdb")
+    sys.modules["cv2"].imwrite("my pictures/5.png", np.zeros((2, 2), np.uint8))
+    before = sorted(tmp_path.iterdir())
+    assert "5.png" in run("convert_imageset -check_size ./ list.txt db", expect=1)
+    assert "must end with a /" in run("convert_imageset . list.txt db", expect=1)
+    assert "already exists" in run("convert_imageset ./ list.txt list.txt", expect=1)
+    assert sorted(tmp_path.iterdir()) == before
+
+
+@needs_caffe
+def test_extract_features_stores_what_caffe_stores(pictures, run, tmp_path):
+    run("convert_imageset ./ list.txt db")
+    Net(write(tmp_path, data_layer("db", 3), dense("data", "fc", 4))).save("net.caffemodel")
+    run("extract_features net.caffemodel net.prototxt fc,data fc,data 3 lmdb")
+    run_caffe_tool(
+        "extract_features", "net.caffemodel", "net.prototxt", "fc,data", "fc2,data2", 3, "lmdb"
+    )
+    assert stored("data") == stored("data2")
+    for ours, theirs in zip(stored("fc"), stored("fc2"), strict=True):
+        a, b = (schema.bvlc().Datum.FromString(record[1]) for record in (ours, theirs))
+        assert (ours[0], a.channels, a.height, a.width) == (
+            theirs[0],
+            b.channels,
+            b.height,
+            b.width,
+        )
+        np.testing.assert_allclose(a.float_data, b.float_data, rtol=1e-4, atol=1e-3)

@@ -1,0 +1,68 @@
+"""Datum, the message in a database's values."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ..errors import FormatError
+from ..formats import schema
+from ..formats.blobs import Array
+from ..shapes import count, show
+from .databases import Database, Record
+from .images import decode_image
+
+
+def read_record(database: Database, record: Record, color: bool | None = None) -> tuple[Array, int]:
+    """A record's pixels and label. `color` applies to encoded records only, as in Caffe."""
+    try:
+        return _decode(record[1], color)
+    except FormatError as error:
+        raise FormatError(f"{record_name(database, record)}: {error}") from None
+
+
+def record_name(database: Database, record: Record) -> str:
+    return f"{database.name}: record {record[0].decode(errors='backslashreplace')!r}"
+
+
+def is_encoded(record: Record) -> bool:
+    return bool(_datum().FromString(record[1]).encoded)
+
+
+def pixel_datum(pixels: Array, label: int | None = None) -> bytes:
+    """Bytes are stored as they are, and anything else as floats."""
+    channels, height, width = pixels.shape
+    datum = _datum()(channels=channels, height=height, width=width, label=label)
+    if pixels.dtype == np.uint8:
+        datum.data, datum.encoded = pixels.tobytes(), False
+    else:
+        datum.float_data.extend(pixels.ravel().tolist())
+    return datum.SerializeToString()
+
+
+def encoded_datum(content: bytes, label: int) -> bytes:
+    return _datum()(data=content, label=label, encoded=True).SerializeToString()
+
+
+def _decode(value: bytes, color: bool | None) -> tuple[Array, int]:
+    try:
+        datum = _datum().FromString(value)
+    except DecodeError:
+        raise FormatError("this is not a Datum; make the database again") from None
+    content = datum.data
+    if datum.encoded:
+        return decode_image(content, color), datum.label
+    shape = (datum.channels, datum.height, datum.width)
+    values = np.frombuffer(content, np.uint8) if content else np.array(datum.float_data, np.float32)
+    if min(shape) < 1 or values.size != count(shape):
+        raise FormatError(
+            f"it states the shape {show(shape)}, and holds {values.size} values; it is damaged, "
+            "or not a Datum"
+        )
+    return values.reshape(shape), datum.label
+
+
+@cache
+def _datum() -> Any:
+    return schema.bvlc().Datum

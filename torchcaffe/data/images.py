@@ -1,0 +1,52 @@
+"""Images as Caffe reads them: by OpenCV, in BGR order, as channels x height x width bytes."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import FormatError, UsageError
+from ..extras import require
+from ..formats.blobs import Array
+from ..formats.files import missing_file
+
+
+def decode_image(content: bytes, color: bool | None, size: tuple[int, int] = (0, 0)) -> Array:
+    """With `color` None, the image keeps its own channels. `size` is a height and a width."""
+    cv2 = require("cv2", "images")
+    flag = {None: cv2.IMREAD_UNCHANGED, True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE}[color]
+    image = cv2.imdecode(np.frombuffer(content, np.uint8), flag) if content else None
+    if image is None:
+        raise FormatError("this is not an image that OpenCV reads, or it is cut off")
+    if image.dtype != np.uint8:
+        raise FormatError(
+            f"the image holds {image.dtype}, not bytes; set force_color or force_gray"
+        )
+    pixels = np.atleast_3d(image).transpose(2, 0, 1)
+    return resize_image(pixels, *size) if min(size) > 0 else pixels
+
+
+def read_image(path: str, color: bool, size: tuple[int, int] = (0, 0)) -> Array:
+    try:
+        return decode_image(Path(path).read_bytes(), color, size)
+    except FileNotFoundError:
+        raise missing_file(path) from None
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+
+
+def resize_image(pixels: Array, height: int, width: int) -> Array:
+    resized = require("cv2", "images").resize(_interleaved(pixels), (width, height))
+    return np.atleast_3d(resized).transpose(2, 0, 1)
+
+
+def encode_image(pixels: Array, extension: str) -> bytes:
+    cv2 = require("cv2", "images")
+    if not cv2.haveImageWriter(f".{extension}"):
+        raise UsageError(
+            f"images cannot be encoded as {extension!r}; set encode_type to png or jpg"
+        )
+    return cv2.imencode(f".{extension}", _interleaved(pixels))[1].tobytes()
+
+
+def _interleaved(pixels: Array) -> Array:
+    return np.ascontiguousarray(pixels.transpose(1, 2, 0))

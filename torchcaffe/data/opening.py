@@ -1,0 +1,32 @@
+"""Chooses the layers that touch files. Only a Net has them; the module has stand-ins."""
+
+from collections.abc import Callable, Collection
+
+from ..errors import UsageError, quoted
+from ..formats.schema import Message
+from ..layers import Layer, find_layer_type
+from ..layers.sources import HDF5OutputStandIn
+from .feed import Reader
+from .hdf5_layers import HDF5Data, HDF5Output
+from .memory_layer import MemoryData
+from .record_layers import Data, ImageData
+from .window_layer import WindowData
+
+_FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
+    kind.__name__: kind for kind in (Data, HDF5Data, ImageData, MemoryData, WindowData)
+}
+
+
+def open_layer(spec: Message, reader: Reader, replaced: Collection[str]) -> Layer | None:
+    """The layer, if it is of such a type, and its tops are not `replaced` by inputs."""
+    registered = find_layer_type(spec.type)
+    if registered is HDF5OutputStandIn:
+        return HDF5Output(spec)
+    if registered or spec.type not in _FEEDS or spec.bottom:
+        return None
+    missing = [top for top in spec.top if top not in replaced]
+    if len(missing) == len(spec.top):
+        return _FEEDS[spec.type](spec, reader)
+    if missing:
+        raise UsageError(f"input_shapes replaces a data layer whole; also give {quoted(missing)}")
+    return None

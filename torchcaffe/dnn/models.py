@@ -1,0 +1,198 @@
+"""OpenCV's high-level `Model` classes, which prepare an image and interpret a net's outputs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from typing_extensions import Self
+
+from ..errors import UsageError
+from ..formats.blobs import Array
+from ..shapes import show
+from .net import Net
+from .opencv import native, raising_cv2_errors
+from .reading import caffe_sources, readNet
+
+_IMAGE_INFO = "im_info"  # Faster R-CNN's second input
+_IMAGE_SCALE = 1.6  # what OpenCV always puts in it
+
+
+def is_for_caffe(*args: Any, **named: Any) -> bool:
+    """Whether those arguments of a Model's constructor name a Caffe model."""
+    first = args[0] if args else named.get("network")
+    return isinstance(first, Net) or caffe_sources(*args, **named) is not None
+
+
+class Model:
+    """Made from a Net or from `readNet`'s two paths. For other formats this gives OpenCV's own."""
+
+    def __new__(cls, *args: Any, **named: Any) -> Any:
+        if is_for_caffe(*args, **named):
+            return super().__new__(cls)
+        ours = next(base for base in cls.__mro__ if base.__module__ == __name__)
+        return native(ours.__name__)(*args, **named)
+
+    def __init__(
+        self,
+        model: Any = "",
+        config: Any = "",
+        *,
+        network: Net | None = None,
+        allow_python: bool = False,
+        fork_options: Iterable[str] = (),
+    ) -> None:
+        net = network or model
+        if not isinstance(net, Net):
+            net = readNet(model, config, allow_python=allow_python, fork_options=fork_options)
+        self._net: Net = net
+        self._outputs: Sequence[str] = net.getUnconnectedOutLayersNames()
+        self._inputs: list[str] = net.getLayer(0)._tops
+        shape = net._declared.get(self._inputs[0], ()) if self._inputs else ()
+        self.setInputParams(size=shape[:1:-1] if len(shape) == 4 else ())
+
+    def setInputParams(
+        self,
+        scale: Any = 1.0,
+        size: Sequence[int] = (),
+        mean: Any = (0, 0, 0),
+        swapRB: bool = False,
+        crop: bool = False,
+    ) -> None:
+        """Set all five. As in OpenCV, those left out go back to their defaults."""
+        self._scale, self._size, self._mean = scale, tuple(size), mean
+        self._swap, self._crop = swapRB, crop
+
+    def setInputSize(self, size: Any = None, height: int = 0, *, width: int = 0) -> Self:
+        self._size = (width or size, height) if height else tuple(size)
+        return self
+
+    def setInputMean(self, mean: Any) -> Self:
+        self._mean = mean
+        return self
+
+    def setInputScale(self, scale: Any) -> Self:
+        self._scale = scale
+        return self
+
+    def setInputCrop(self, crop: bool) -> Self:
+        self._crop = crop
+        return self
+
+    def setInputSwapRB(self, swapRB: bool) -> Self:
+        self._swap = swapRB
+        return self
+
+    def setOutputNames(self, outNames: Sequence[str]) -> Self:
+        self._outputs = list(outNames)
+        return self
+
+    def setPreferableBackend(self, backendId: int) -> Self:
+        self._net.setPreferableBackend(backendId)
+        return self
+
+    def setPreferableTarget(self, targetId: int) -> Self:
+        self._net.setPreferableTarget(targetId)
+        return self
+
+    def enableWinograd(self, useWinograd: bool) -> Self:
+        return self
+
+    @raising_cv2_errors()
+    def predict(self, frame: Array) -> tuple[Array, ...]:
+        if not (self._size and all(self._size)):
+            raise UsageError(f"{self._net._source}: the input's size is open; call setInputSize")
+        scale = np.ravel(self._scale).tolist()
+        settings = native("Image2BlobParams")()
+        settings.scalefactor = scale if any(scale[1:]) else scale[:1] * 4
+        settings.size, settings.mean, settings.swapRB = self._size, self._mean, self._swap
+        settings.paddingmode = native("DNN_PMODE_CROP_CENTER" if self._crop else "DNN_PMODE_NULL")
+        self._net.setInput(native("blobFromImageWithParams")(frame, settings))
+        if _IMAGE_INFO in self._inputs:
+            self._net.setInput([[*self._size[::-1], _IMAGE_SCALE]], _IMAGE_INFO)
+        return self._net.forward(self._outputs)
+
+    @raising_cv2_errors()
+    def _one_output(self, frame: Array) -> Array:
+        outputs = self.predict(frame)
+        if len(outputs) != 1:
+            raise UsageError(f"{self._net._source}: choose one output with setOutputNames")
+        return outputs[0]
+
+
+class ClassificationModel(Model):
+    _softmax = False
+
+    def setEnableSoftmaxPostProcessing(self, enable: bool) -> Self:
+        self._softmax = enable
+        return self
+
+    def getEnableSoftmaxPostProcessing(self) -> bool:
+        return self._softmax
+
+    def classify(self, frame: Array) -> tuple[int, float]:
+        """The best class and its score."""
+        scores = self._one_output(frame).ravel()
+        best = scores.max()
+        return int(scores.argmax()), float(
+            1 / np.exp(scores - best).sum() if self._softmax else best
+        )
+
+
+class DetectionModel(Model):
+    _across_classes = False
+
+    def setNmsAcrossClasses(self, value: bool) -> Self:
+        self._across_classes = value
+        return self
+
+    def getNmsAcrossClasses(self) -> bool:
+        return self._across_classes
+
+    @raising_cv2_errors()
+    def detect(
+        self, frame: Array, confThreshold: float = 0.5, nmsThreshold: float = 0.0
+    ) -> tuple[Any, Any, Any]:
+        """Classes, scores and (left, top, width, height) in pixels.
+
+        As in OpenCV, the NMS settings do nothing: the net's DetectionOutput has its own.
+        """
+        if self._net._layers[-1].type != "DetectionOutput":
+            raise UsageError(
+                f"{self._net._source}: detect needs a net that ends in DetectionOutput"
+            )
+        rows = np.concatenate([output.reshape(-1, 7) for output in self.predict(frame)])
+        rows = rows[rows[:, 2] >= np.float32(confThreshold)]
+        if not len(rows):
+            return (), (), ()
+        size = np.array(self._size if _IMAGE_INFO in self._inputs else frame.shape[1::-1], np.int32)
+        # OpenCV takes a box for fractions if, as pixels, it would be at most 2 wide or high.
+        corners = rows[:, 3:].reshape(-1, 2, 2)
+        fractions = (np.diff(np.trunc(corners), axis=1) < 2).any(2, keepdims=True)
+        pixels = np.where(fractions, corners * size.astype(np.float32), corners).astype(np.int32)
+        start = pixels[:, 0].clip(0, size - 1)
+        extent = (pixels[:, 1] - pixels[:, 0] + 1).clip(1, size - start)
+        return rows[:, 1].astype(np.int32), rows[:, 2].copy(), np.hstack([start, extent])
+
+
+class SegmentationModel(Model):
+    def segment(self, frame: Array) -> Array:
+        """The best class at each position of the first output."""
+        return self.predict(frame)[0][0].argmax(0).astype(np.uint8)
+
+
+class KeypointsModel(Model):
+    @raising_cv2_errors()
+    def estimate(self, frame: Array, thresh: float = 0.5) -> Array:
+        """Each heat map's peak in the frame, or (-1, -1). The last map is the background's."""
+        output = self._one_output(frame)
+        if output.ndim == 3:
+            return output[0, :, :2]
+        if output.ndim != 4:
+            raise UsageError(f"{self._net._source}: {show(output.shape)} is no shape of keypoints")
+        maps = output[0, :-1].reshape(-1, output[0, 0].size)
+        peaks = np.stack(np.unravel_index(maps.argmax(1), output.shape[2:])[::-1], 1)
+        points = peaks * np.divide(frame.shape[1::-1], output.shape[:1:-1])
+        return np.where(maps.max(1, keepdims=True) > thresh, points, -1).astype(np.float32)
+
+
+MODELS = (Model, ClassificationModel, DetectionModel, SegmentationModel, KeypointsModel)

@@ -1,0 +1,140 @@
+"""Settles what a fork's prototxt leaves open, from its weights and from the user's options.
+
+The answer is written into a copy of the definition, as settings that its layers could have had.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
+from ..formats import Definition, StoredBlob, StoredWeights, read_definition, read_weights
+from ..formats.hdf5 import group_name
+from ..formats.schema import Message, given, to_text
+from ..layers.forks.intel import is_intels
+from ..layers.forks.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
+from ..layers.forks.pspnet import BN_FIELDS
+from ..layers.forks.segnet import SEGNET_BN_FIELDS
+from ..layers.registry import is_users_type
+from ..options import FORK_OPTIONS
+from .build import DefinitionLike
+from .crop_offsets import aligning_offsets
+from .weights import SETTLED_TYPES, WeightsLike
+
+_Blobs = dict[int, StoredBlob]
+
+
+def settle(
+    prototxt: DefinitionLike, weights: WeightsLike | None, fork_options: Iterable[str] = ()
+) -> tuple[Definition, StoredWeights | None]:
+    """Read both files. The definition that comes back needs nothing else to be resolved."""
+    options = _read_options(fork_options)
+    definition = prototxt if isinstance(prototxt, Definition) else read_definition(prototxt)
+    if weights is not None and not isinstance(weights, StoredWeights):
+        weights = read_weights(weights)
+    stored = list(_stored_blobs(definition.message, weights)) if weights else []
+    if not (stored or options):
+        return definition, weights
+
+    definition = replace(definition, message=to_text(definition.message))
+    layers = definition.message.layer
+    if weights:
+        _refuse_unfilled_scales(definition, weights, dict(stored))
+    from_intel = definition.message.engine.startswith("MKL")
+    from_digits = any(is_old_order(blobs) and blobs[0].data.size > 1 for _, blobs in stored)
+    for position, blobs in stored:
+        layer = layers[position]
+        if layer.type == "BatchNorm":
+            looks_nvidias = not from_intel and (from_digits or has_unit_factor(blobs))
+            _settle_batch_norm(layer, max(blobs) + 1, looks_nvidias)
+        elif layer.type == "BN" and len(blobs) == 2 and not given(layer.bn_param, *BN_FIELDS):
+            layer.bn_param.bn_mode = layer.bn_param.bn_mode  # naming it makes the layer SegNet's
+        elif layer.type == "Normalize" and not layer.HasField("normalize_param"):
+            layer.norm_param.SetInParent()
+    if "bn_inverse_std" in options:
+        for layer in layers:
+            if layer.type == "BN" and not given(layer.bn_param, *SEGNET_BN_FIELDS):
+                layer.bn_param.inverse_std = True
+    if "hed_crop" in options:
+        _align_crops(definition)
+    return definition, weights
+
+
+def _read_options(fork_options: Iterable[str]) -> list[str]:
+    options = [fork_options] if isinstance(fork_options, str) else list(fork_options or ())
+    for option in options:
+        if option not in FORK_OPTIONS:
+            hint = did_you_mean(str(option), FORK_OPTIONS)
+            raise UsageError(
+                f"unknown fork option {option!r}{hint}; the options are {quoted(FORK_OPTIONS)}"
+            )
+    return options
+
+
+def _stored_blobs(net: Message, weights: StoredWeights) -> Iterator[tuple[int, _Blobs]]:
+    """The layers whose blobs may say which fork they are from, by position."""
+    offered: dict[str, list[_Blobs]] = defaultdict(list)
+    for stored in weights.layers:
+        if stored.blobs:
+            offered[stored.name].append(stored.blobs)
+    seen: Counter[str] = Counter()
+    for position, layer in enumerate(net.layer):
+        name = group_name(layer.name) if weights.hdf5 else layer.name
+        if layer.type in SETTLED_TYPES and not is_users_type(layer.type):
+            # Layers of one name take its entries in order, or are one layer in different phases.
+            if candidates := offered[name]:
+                yield position, candidates[min(seen[name], len(candidates) - 1)]
+            seen[name] += 1
+
+
+def _refuse_unfilled_scales(
+    definition: Definition, weights: StoredWeights, stored: dict[int, _Blobs]
+) -> None:
+    """A BatchNorm that brings its own scale and bias, before a Scale that gets no weights."""
+    layers, spell = definition.message.layer, group_name if weights.hdf5 else str
+    filled = {layer.name for layer in weights.layers if layer.blobs}
+    for position, (norm, scale) in enumerate(pairwise(layers)):
+        follows = (norm.type, scale.type) == ("BatchNorm", "Scale") and scale.bottom == norm.top
+        size, declares_them = len(stored.get(position, ())), asks_for_nvidias(norm.batch_norm_param)
+        if follows and size > 3 and spell(scale.name) not in filled and not declares_them:
+            raise WeightsError(
+                f"{weights.source}: layer {norm.name!r} (BatchNorm) has {size} blobs, with a scale "
+                f"and a bias as in NVCaffe or Intel Caffe, but {definition.source} expects three "
+                f"and the Scale layer {scale.name!r}; use the prototxt that the weights were "
+                "trained with, or remove the Scale layers"
+            )
+
+
+def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:
+    """Of five blobs, Intel divides the first two by the third. NVCaffe keeps that one at 1."""
+    settings = layer.batch_norm_param
+    if asks_for_nvidias(settings):
+        return
+    if size == 3:
+        if given(settings, "filler", "bias_filler", "bias_term", "use_weight_bias"):
+            settings.use_weight_bias = False  # as Intel's CAFFE engine has it
+    elif size == 5 and looks_nvidias and not is_intels(layer):
+        settings.scale_bias = True
+    elif size in (4, 5) and settings.use_weight_bias:
+        settings.use_weight_bias, settings.engine = True, "MKLDNN"
+        if not given(settings, "bias_term"):
+            settings.bias_term = size == 5
+
+
+def _align_crops(definition: Definition) -> None:
+    layers = definition.message.layer
+    for position, offsets in aligning_offsets(definition.message).items():
+        layer = layers[position]
+        if offsets is None:
+            raise DefinitionError(
+                f"{definition.source}:{definition.line(definition.origins[position])}: layer "
+                f"{layer.name!r} (Crop): no whole offset aligns {quoted(layer.bottom)}, as "
+                "hed_crop asks; give this layer a crop_param with its offset"
+            )
+        layer.crop_param.offset.extend(offsets)
+    if losses := [layer.name for layer in layers if layer.type == "SigmoidCrossEntropyLoss"]:
+        warn(
+            f"{definition.source}: HED's fork also balances the classes in {quoted(losses)}; "
+            "here these losses are BVLC Caffe's"
+        )

@@ -1,0 +1,63 @@
+"""A net's outputs, element by element, as Caffe logs them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import ShapeError
+from ..net import Net
+
+
+class Score(NamedTuple):
+    name: str
+    value: float
+    loss_weight: float
+
+    def __str__(self) -> str:
+        weight = self.loss_weight
+        weighted = f" (* {weight:g} = {weight * self.value:g} loss)" if weight else ""
+        return f"{self.name} = {self.value:g}{weighted}"
+
+
+def current_outputs(net: Net) -> dict[str, Tensor]:
+    """Not copies: to be read before the next forward."""
+    return {name: net.blobs[name]._data.read(net.blobs[name].shape) for name in net.outputs}
+
+
+def scores(net: Net, outputs: dict[str, Tensor]) -> list[Score]:
+    return [
+        Score(name, value, net.blob_loss_weights[name])
+        for name, values in outputs.items()
+        for value in values.flatten().tolist()
+    ]
+
+
+class MeanOutputs:
+    """Plain means over batches, summed on the net's device."""
+
+    def __init__(self, net: Net) -> None:
+        self._net, self._batches = net, 0
+        self._sums: dict[str, Tensor] = {}
+        self._loss = torch.zeros((), dtype=torch.float64, device=net.device)
+
+    def run_batch(self) -> None:
+        self._net._run_forward(0, len(self._net.layers) - 1)
+        self._loss += self._net.loss
+        for name, values in current_outputs(self._net).items():
+            total = self._sums.get(name)
+            if total is not None and total.shape != values.shape:
+                raise ShapeError(
+                    f"{self._net._graph.definition.source}: the output {name!r} changes its shape "
+                    "between batches, so it has no mean; give it to a Silence layer"
+                )
+            self._sums[name] = values.to(self._loss, copy=True) if total is None else total + values
+        self._batches += 1
+
+    @property
+    def loss(self) -> float:
+        return float(self._loss / self._batches)
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return {name: total / self._batches for name, total in self._sums.items()}
