@@ -112,3 +112,15 @@ def test_it_compiles_once_for_a_size(kernels, device, monkeypatch):
     first = fast(x)
     assert not torch.equal(fast(x + 1), first)
     assert torch.equal(fast(x), first)
+
+
+@needs_compiler
+def test_compiling_hides_no_nan_that_a_layer_makes():
+    parts = [inputs(raw=(2, 4, 8, 8)), layer("Log", "raw", "x"), conv("x", "a", SAME), relu("a")]
+    model, x = drawn(*parts), torch.rand(2, 4, 8, 8) + 1
+    fast = torchcaffe.optimize(model, compile=True)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    x[0, 0, 0, 0] = -1
+    got = fast(x)
+    assert got[0, :, :2, :2].isnan().all()  # every window that holds log(-1)
+    torch.testing.assert_close(got, model(x), equal_nan=True, rtol=1e-4, atol=1e-4)

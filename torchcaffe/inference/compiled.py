@@ -19,6 +19,8 @@ from .program import Program
 
 _MOST_SIZES = 8  # each takes seconds to compile. Further ones run as without `compile`
 
+_Results = tuple[dict[int, Tensor], list[Tensor]]  # the values, and the sums from `_follow`
+
 
 class CompiledModule(OptimizedModule):
     """Compiles the steps up to the first that runs users' code, reads values or keeps state."""
@@ -26,7 +28,7 @@ class CompiledModule(OptimizedModule):
     def __init__(self, source: CaffeModule, program: Program) -> None:
         super().__init__(source, program)
         self._head = list(takewhile(lambda step: _is_traceable(step.kernel), self._steps))
-        self._compiled: dict[object, Callable[..., dict[int, Tensor]]] = {}
+        self._compiled: dict[object, Callable[..., _Results]] = {}
 
     def _compute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         key, on_cpu = tuple((x.shape, x.dtype) for x in inputs), self._like.is_cpu
@@ -37,14 +39,18 @@ class CompiledModule(OptimizedModule):
         # Compiled code insists on the strides that it was made for, those of axes of 1 included.
         inputs = [x.detach().flatten().view(x.shape).contiguous() for x in inputs]
         with exact_convolutions(self._like.device):
-            found = self._compile(key, inputs) if is_new else self._compiled[key](self, inputs)
+            found, sums = (
+                self._compile(key, inputs) if is_new else self._compiled[key](self, inputs)
+            )
+        if sums and not self._starts_finite(sums):  # the fused kernels may have made it 0
+            return super()._compute(inputs)
         # A CUDA graph writes its next results into the same memory, and a result may be a constant.
         values = {value: y.clone() for value, y in found.items()}
         if rest := self._steps[len(self._head) :]:
             self._follow(rest, values, self._starts_finite(values.values()))
         return [values[value] for value in self._outputs]
 
-    def _compile(self, key: object, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+    def _compile(self, key: object, inputs: Sequence[Tensor]) -> _Results:
         """Compile for these inputs, and run them."""
         from torch._dynamo.exc import BackendCompilerFailed
         from torch._inductor import config
@@ -62,14 +68,14 @@ class CompiledModule(OptimizedModule):
         compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options)
         try:
             with config.patch(freezing=True):  # the tracer reads it before any option applies
-                values = compiled(self, inputs)
+                results = compiled(self, inputs)
         except BackendCompilerFailed as error:
             raise UsageError(
                 f"{self._source}: torch.compile failed; install a C++ compiler, or leave "
                 f"compile=True out. It said: {error}"
             ) from error
         self._compiled[key] = compiled
-        return values
+        return results
 
     def _apply(self, *args: Any, **named: Any) -> Any:
         self._compiled = {}
@@ -79,10 +85,9 @@ class CompiledModule(OptimizedModule):
         return {**vars(self), "_compiled": {}}
 
 
-def _run_head(model: CompiledModule, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+def _run_head(model: CompiledModule, inputs: Sequence[Tensor]) -> _Results:
     values = dict(zip(model._inputs, inputs, strict=True))
-    model._follow(model._head, values, finite=model._like.is_cpu)
-    return values
+    return values, model._follow(model._head, values, finite=model._like.is_cpu)
 
 
 def _is_traceable(kernel: Kernel) -> bool:

@@ -66,17 +66,24 @@ class OptimizedModule(NamedInputs):
         self._follow(self._steps, values, self._starts_finite(inputs))
         return [values[value] for value in self._outputs]
 
-    def _follow(self, steps: Sequence[_Step], values: dict[int, Tensor], finite: bool) -> None:
-        after_step = self._after_step
+    def _follow(
+        self, steps: Sequence[_Step], values: dict[int, Tensor], finite: bool
+    ) -> list[Tensor]:
+        """Compiled code cannot look for NaN as it goes. It returns sums that must prove finite."""
+        after_step, sums = self._after_step, []
         for name, kernel, bottoms, tops, freed, watched in steps:
             results = kernel.run([values[value] for value in bottoms], finite)
             values.update(zip(tops, results, strict=True))
             if watched and finite:
-                finite = not torch.compiler.is_compiling() and all(map(_is_finite, results))
+                if torch.compiler.is_compiling():
+                    sums += [y.sum() for y in results]
+                else:
+                    finite = all(map(_is_finite, results))
             for value in freed:
                 del values[value]
             if after_step:
                 after_step(name)
+        return sums
 
     def _starts_finite(self, inputs: Iterable[Tensor]) -> bool:
         """Only the CPU has kernels that need to know, and elsewhere finding out would wait."""
