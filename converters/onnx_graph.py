@@ -1,8 +1,10 @@
 """Turns an exported program into an ONNX file with plain operators and Caffe's names."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -31,9 +33,10 @@ def write(
         raise ConversionError(f"{model._selection.source}: an ONNX file holds 2 GB; write a .pt2")
     _simplify(program)
     table = onnx_translations(getattr(require("onnxscript", "onnx"), f"opset{OPSET}"))
-    result = torch.onnx.export(
-        program, dynamo=True, opset_version=OPSET, verbose=False, custom_translation_table=table
-    )
+    with _without_joining_slices():
+        result = torch.onnx.export(
+            program, dynamo=True, opset_version=OPSET, verbose=False, custom_translation_table=table
+        )
     assert result is not None
     _name_axes(result.model.graph, model, sizes)
     _name_blobs(result.model.graph, model)
@@ -50,6 +53,13 @@ def with_outputs(path: Path, names: Sequence[str]) -> bytes:
     for name in names:
         model.graph.output.add(name=name)
     return model.SerializeToString()
+
+
+def _without_joining_slices() -> AbstractContextManager[object]:
+    """The optimizer's rule that makes a Split of two Slices reads the whole graph at each node."""
+    rewriter, name = require("onnxscript.rewriter", "onnx"), "_DEFAULT_REWRITE_RULES"
+    rules = [rule for rule in getattr(rewriter, name, ()) if rule.name != "SlicesSplit"]
+    return patch.object(rewriter, name, rules, create=True)
 
 
 def _simplify(program: ExportedProgram) -> None:
