@@ -6,13 +6,16 @@ import subprocess
 import sys
 
 import h5py
+import numpy as np
 import pytest
 import torch
 
 import torchcaffe
 from torchcaffe import converters, limits
 
-from .support.nets import fc, inputs, layer, residual_net, write
+from .support.nets import conv, fc, inputs, layer, residual_net, write
+from .support.recording import relative_error
+from .support.reference import FULL, needs_caffe, record
 
 CAPPED = """
 import resource, sys, torchcaffe, torchcaffe.module
@@ -64,3 +67,46 @@ def test_a_net_deeper_than_the_recursion_limit(tmp_path):
     assert model.c0.weight.grad.any()
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(torchcaffe.optimize(model)(x), want, rtol=1e-4, atol=1e-4)
+
+
+def resnet_1001():
+    """The pre-activation net for CIFAR: three stages of 111 bottlenecks."""
+
+    def activate(bottom, top):
+        scale = layer("Scale", top, top, "scale_param { bias_term: true }", f"{top}/scale")
+        return layer("BatchNorm", bottom, top) + scale + layer("ReLU", top, top, name=f"{top}/relu")
+
+    def convolve(bottom, top, outputs, kernel, stride=1):
+        sizes = f"kernel_size: {kernel} pad: {kernel // 2} stride: {stride}"
+        return conv(bottom, top, f"num_output: {outputs} {sizes} bias_term: false")
+
+    parts, x = [inputs(data=(1, 3, 32, 32)), convolve("data", "stem", 16, 3)], "stem"
+    for width, first_stride in ((16, 1), (32, 2), (64, 2)):
+        for block in range(111):
+            y, top, stride = x, f"res{width}_{block}", 1 if block else first_stride
+            for i, sizes in enumerate([(width, 1, stride), (width, 3), (4 * width, 1)]):
+                parts += [
+                    activate(y, f"{top}/a{i}"),
+                    convolve(f"{top}/a{i}", f"{top}/c{i}", *sizes),
+                ]
+                y = f"{top}/c{i}"
+            if not block:
+                x = f"{top}/shortcut"
+                parts.append(convolve(f"{top}/a0", x, 4 * width, 1, stride))
+            parts.append(layer("Eltwise", f"{x} {y}", top))
+            x = top
+    pool = layer("Pooling", "last", "pool", "pooling_param { pool: AVE global_pooling: true }")
+    return [*parts, activate(x, "last"), pool, fc("pool", "score", 10)]
+
+
+@needs_caffe
+@pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL=1")
+def test_resnet_1001_matches_caffe(scratch, record_property):
+    prototxt, weights = write(scratch, *resnet_1001()), scratch / "net.caffemodel"
+    recorded = np.load(record(scratch, prototxt=prototxt, save=weights, params=False))
+    model, x = torchcaffe.load(prototxt, weights, strict=True), torch.tensor(recorded["in/data"])
+    results = [torchcaffe.Net(prototxt, weights).forward(data=x)["score"], model(x)]
+    results.append(torchcaffe.optimize(model)(x))
+    error = max(relative_error(y, recorded["data/score"]) for y in results)
+    record_property("relative_error", error)
+    assert error <= 1e-4

@@ -1,16 +1,17 @@
 """Trains net.caffemodel with real Caffe, on Debian's dataset-fashion-mnist.
 
-Run it in this folder with real Caffe's Python: `python -I train.py`.
+Run it in this folder with real Caffe's Python: `python -I train.py [DATA_FOLDER]`.
 """
 
 import gzip
+import sys
 from pathlib import Path
 
 import numpy as np
 
 import caffe
 
-DATA = Path("/usr/share/datasets/fashion-mnist")
+DATA = Path(sys.argv[1] if sys.argv[1:] else "/usr/share/datasets/fashion-mnist")
 BATCH = 64
 
 
