@@ -1,3 +1,4 @@
+import gc
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,12 @@ if find_spec("torchcaffe.converters") is None:  # a checkout that is not install
     torchcaffe.__path__.append(str(Path(__file__).parents[1]))
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects. Each collection would otherwise walk all of torch's as well.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[_NO_GPU, pytest.mark.cuda])])

@@ -37,7 +37,7 @@ def name_of(row):
 @needs_caffe
 @pytest.mark.parametrize("row", DECLARED, ids=name_of)
 def test_every_blob_matches_caffe(row, scratch, record_property):
-    skip_unless_full(row, "lrcn/deploy_lstm", "waifu2x/cunet", "resnet/ResNet-152-deploy")
+    skip_unless_full(row["name"], "lrcn/deploy_lstm", "waifu2x/cunet", "resnet/ResNet-152-deploy")
     prototxt, inputs = model_files(row)[0], draw_inputs(row)
     recorded, weights = record_model(row, inputs, scratch)
 

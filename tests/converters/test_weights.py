@@ -200,12 +200,13 @@ def test_an_input_is_never_overwritten(files, tmp_path):
 def test_trained_models_come_back_identical_in_real_caffe(row, tmp_path):
     prototxt, weights = model_files(row)
     backs = []
+    small = {"data": (1, 1, 20, 20)} if row["name"] == "vdsr" else None  # for the checks' runs
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*their weights are left out")
         for suffix in (".pt", ".safetensors", ".h5"):
             backs.append(tmp_path / f"back{suffix}.caffemodel")
-            convert(prototxt, weights, tmp_path / f"there{suffix}")
-            convert(prototxt, tmp_path / f"there{suffix}", backs[-1])
+            convert(prototxt, weights, tmp_path / f"there{suffix}", input_shapes=small)
+            convert(prototxt, tmp_path / f"there{suffix}", backs[-1], input_shapes=small)
     runnable = with_input_layers(prototxt, listed_shapes(row), tmp_path)
     if row["reference"] == "caffe":
         backs += [tmp_path / "there.h5", weights]

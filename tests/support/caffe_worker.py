@@ -15,6 +15,8 @@ os.environ["GLOG_minloglevel"] = "2"  # noqa: SIM112
 
 import caffe
 
+MOST_DRAWS = 1_000_003  # a larger blob repeats them. It is prime, so that no two rows are alike
+
 
 def draw_weights(net, rng, input_range):
     """Random parameters that keep activations near 1 through a deep net, as trained ones do."""
@@ -22,7 +24,9 @@ def draw_weights(net, rng, input_range):
         for index, blob in enumerate(layer.blobs):
             shape = blob.data.shape
             if len(shape) > 1 and layer.type not in ("Scale", "Bias"):
-                values = rng.randn(*shape) * np.sqrt(1.5 * shape[0] / blob.data.size)
+                size = blob.data.size
+                drawn = rng.randn(min(size, MOST_DRAWS)) * np.sqrt(1.5 * shape[0] / size)
+                values = np.resize(drawn.astype(np.float32), shape)
             elif (layer.type, index) in (("BatchNorm", 1), ("BatchNorm", 2), ("Scale", 0)):
                 values = rng.uniform(0.5, 1.0, shape)
             else:

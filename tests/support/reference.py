@@ -104,8 +104,8 @@ def model_files(row):
 FULL = bool(os.environ.get("TORCHCAFFE_FULL"))
 
 
-def skip_unless_full(row, *slow):
-    if row["name"] in slow and not FULL:
+def skip_unless_full(name, *slow):
+    if name in slow and not FULL:
         pytest.skip("slow; set TORCHCAFFE_FULL=1")
 
 
