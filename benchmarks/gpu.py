@@ -10,7 +10,7 @@ import time
 import torch
 
 import torchcaffe
-from torchcaffe.devices import exact_convolutions
+from torchcaffe.devices import exact_convolutions, time_when_idle
 
 from .architectures import SIDES, definition
 from .by_hand import ByHand, training_step
@@ -30,9 +30,7 @@ def race(title, runners, device, rounds):
         for name, run in runners.items():
             start = time.perf_counter()
             run()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(time_when_idle(device) - start)
     medians = {name: 1000 * statistics.median(found) for name, found in times.items()}
     peer = next(iter(medians.values()))
     cells = (f"{name} {ms:.2f} ms ({peer / ms:.2f}x)" for name, ms in medians.items())

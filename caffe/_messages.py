@@ -11,16 +11,12 @@ from torchcaffe.formats.schema import Message
 
 from .proto import caffe_pb2
 
-_LEGACY_AXES = ("num", "channels", "height", "width")
-
 
 def blobproto_to_array(blob: Message, return_diff: bool = False) -> Array:
     """The data or the diff, as float64. Any of the four legacy axes overrides `shape`."""
-    legacy = any(blob.HasField(axis) for axis in _LEGACY_AXES)
-    shape = [getattr(blob, axis) for axis in _LEGACY_AXES] if legacy else blob.shape.dim
     field = "diff" if return_diff else "data"
     values = np.array(getattr(blob, field)[:], np.float64)
-    return _shaped(values, shape, f"the BlobProto's {field}")
+    return _shaped(values, blobs.stated_shape(blob), f"the BlobProto's {field}")
 
 
 def array_to_blobproto(arr: Array, diff: Array | None = None) -> Message:

@@ -1,14 +1,13 @@
 """What pycaffe keeps for the whole process: the device, the seed, the log and the rank."""
 
 import logging
-import time
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 import torchcaffe
-from torchcaffe.devices import gpu_or_cpu
+from torchcaffe.devices import gpu_or_cpu, time_when_idle
 from torchcaffe.layers.sources import DataStandIn
 from torchcaffe.log import logger
 
@@ -101,20 +100,14 @@ class Timer:
 
     def start(self) -> None:
         if self._started is None:
-            self._started = _now()
+            self._started = time_when_idle(_mode.device)
 
     def stop(self) -> None:
         if self._started is not None:
-            self._lapse, self._started = _now() - self._started, None
+            self._lapse, self._started = time_when_idle(_mode.device) - self._started, None
 
     @property
     def ms(self) -> float:
         """Reading it stops the timer."""
         self.stop()
         return 1000 * self._lapse
-
-
-def _now() -> float:
-    if _mode.device.type == "cuda":
-        torch.cuda.synchronize(_mode.device)
-    return time.perf_counter()

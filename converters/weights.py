@@ -35,6 +35,7 @@ from torchcaffe.graph.weights import (
 )
 from torchcaffe.module import CaffeModule
 from torchcaffe.module.selection import Selection
+from torchcaffe.options import listed
 from torchcaffe.shapes import Shape, show
 
 from . import state_files
@@ -134,7 +135,7 @@ def convert_weights(
 ) -> Check | None:
     inputs = [selection.source, source if isinstance(source, str | os.PathLike) else None]
     refuse_overwriting(output, inputs)
-    fork_options = [fork_options] if isinstance(fork_options, str) else list(fork_options)
+    fork_options = listed(fork_options)
     weights = read(selection, source, strict, fork_options)
     with replacing(output) as temporary:
         weights.write(temporary)

@@ -11,8 +11,9 @@ import torch
 import torchcaffe
 import torchcaffe.cli
 from torchcaffe import dnn, formats
-from torchcaffe.formats import StoredBlob, StoredLayer, StoredWeights, caffemodel
+from torchcaffe.formats import caffemodel
 
+from .support.fork_cases import stored
 from .support.nets import conv, define, fc, inputs, layer, write
 from .support.reference import ROOT
 
@@ -80,17 +81,6 @@ def test_lists_as_saved(folder, name, capsys):
     command = "predict net.prototxt net.caffemodel images/bag.png --scale 1/255 --top 1"
     assert torchcaffe.cli.main([*command.split(), "--labels", "labels.txt"]) == 0
     assert capsys.readouterr().out.lower().endswith("8  bag\n")
-
-
-def stored(**layers):
-    return StoredWeights(
-        [
-            StoredLayer(
-                name, {i: StoredBlob(np.asarray(b, np.float32)) for i, b in enumerate(blobs)}
-            )
-            for name, blobs in layers.items()
-        ]
-    )
 
 
 @pytest.mark.parametrize("suffix", [".caffemodel", ".h5"])

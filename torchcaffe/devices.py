@@ -1,5 +1,6 @@
 """Devices, and exact float32 on them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,6 +30,13 @@ def gpu_or_cpu(index: int, asker: str) -> torch.device:
         last = torch.cuda.device_count() - 1
         raise UsageError(f"{asker} asks for GPU {index}, but the GPUs here are 0 to {last}")
     return torch.device("cuda", index)
+
+
+def time_when_idle(device: torch.device) -> float:
+    """`time.perf_counter()`, once the device has finished its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Command-line options that several commands take."""
+"""Options that several commands and functions take."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 from .errors import UsageError
@@ -10,6 +11,13 @@ FORK_OPTIONS = {
     "hed_crop": "a Crop without settings aligns its bottoms, as in HED and the first FCNs",
     "bn_inverse_std": "a BN's last blob is 1/sqrt(variance + eps), as in early yjxiong weights",
 }
+
+
+def listed(names: str | Iterable[str] | None) -> list[str]:
+    """An option that takes several names also takes a bare one."""
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 def add_net_options(parser: argparse.ArgumentParser) -> None:

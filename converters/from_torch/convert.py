@@ -16,6 +16,7 @@ from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.formats.schema import Message
 from torchcaffe.module import CaffeModule, load
+from torchcaffe.options import listed
 
 from ..check import Check, compare, describe, repeatable
 from ..running import layers_of, run
@@ -122,7 +123,7 @@ def _output_names(returned: Any) -> list[str]:
 
 
 def _chosen(given: Sequence[str] | None, default: list[str], noun: str) -> list[str]:
-    names = default if given is None else [given] if isinstance(given, str) else list(given)
+    names = default if given is None else listed(given)
     if len(names) != len(default):
         raise UsageError(f"{noun}_names has {len(names)} names for {len(default)} {noun}(s)")
     return names

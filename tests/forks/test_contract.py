@@ -14,8 +14,8 @@ from torchcaffe.graph.dialects import settle
 from torchcaffe.layers.registry import is_from_fork, layer_variants
 
 from ..support.fork_cases import CASES
-from ..support.fork_opencv import run_in_opencv4
 from ..support.nets import FORCE, define, write
+from ..support.opencv_judge import run_in_opencv4
 from ..support.recording import as_dict, assert_close, in_channels_last
 from ..support.reference import FULL, needs_opencv4
 from ..test_cases import DeviceLog

@@ -9,8 +9,8 @@ from torchcaffe.formats import read_definition, write_definition, write_weights
 
 from ..support import fork_loops as loops
 from ..support.fork_cases import stored
-from ..support.fork_opencv import run_in_opencv4
 from ..support.nets import define, layer
+from ..support.opencv_judge import run_in_opencv4
 from ..support.recording import as_dict, relative_error
 from ..support.reference import (
     FULL,

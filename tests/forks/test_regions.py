@@ -10,8 +10,8 @@ import torchcaffe
 from torchcaffe import converters
 
 from ..support import fork_loops as loops
-from ..support.fork_opencv import run_in_opencv4
 from ..support.nets import FORCE, conv, define, inputs, layer, write
+from ..support.opencv_judge import run_in_opencv4
 from ..support.recording import as_dict, assert_close
 from ..support.reference import FULL, needs_opencv4
 

@@ -3,6 +3,7 @@
 import pickle
 from pathlib import Path
 
+from .opencv_scripts import forward
 from .reference import run_opencv4_python
 
 
@@ -12,3 +13,12 @@ def ask_opencv4(folder, calls):
     file.write_bytes(pickle.dumps([(function.__name__, *rest) for function, *rest in calls]))
     run_opencv4_python(Path(__file__).with_name("opencv_scripts.py"), file)
     return pickle.loads(file.read_bytes())
+
+
+def run_in_opencv4(folder, jobs):
+    """Each job is a prototxt, its weights or None, its inputs by name, and the layers to return."""
+    calls = [
+        (forward, (prototxt, weights or ""), {n: x.astype("f") for n, x in given.items()}, layers)
+        for prototxt, weights, given, layers in jobs
+    ]
+    return ask_opencv4(folder, calls)

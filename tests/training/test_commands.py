@@ -175,7 +175,7 @@ def test_signals_act_as_the_flags_say(flags, number, saved, run, tmp_path, monke
 
 
 def doubled_batch(folder):
-    """Write a solver for two ranks, and return the weights that Caffe's rule gives them."""
+    """Write a solver for two ranks, and return the weights of one process with twice the batch."""
     settings = "max_iter: 12 display: 6 iter_size: 2 clip_gradients: 2 weight_decay: 0.01 "
     settings += "test_iter: 2 test_interval: 5 random_seed: 5"
     for batch, name in ((4, "net"), (8, "double")):

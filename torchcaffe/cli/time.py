@@ -1,10 +1,8 @@
 """`torchcaffe time`."""
 
 import argparse
-import time
 
-import torch
-
+from ..devices import time_when_idle
 from ..log import logger
 from ..net import Net
 from . import caffe_flags
@@ -37,9 +35,7 @@ class _LayerTimes:
         self.totals = [0.0] * len(net.layers)
 
     def now(self) -> float:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        return time.perf_counter() * 1000
+        return time_when_idle(self._device) * 1000
 
     def start(self, index: int) -> None:
         self._start = self.now()

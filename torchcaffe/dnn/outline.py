@@ -1,16 +1,15 @@
 """A Caffe net as OpenCV sees it: numbered layers with distinct names, none working in place."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..errors import UnsupportedError
 from ..formats import Definition, StoredLayer, StoredWeights, schema
-from ..formats.hdf5 import group_name
 from ..formats.schema import Message
 from ..graph import Graph, Node, resolve
 from ..graph.dialects import settle
-from ..graph.weights import match_weights, stored_values
+from ..graph.weights import match_weights, spelling, stored_values
 from ..layers.python import refusal
 from ..layers.registry import find_layer_type, find_variant
 from ..module.selection import claim_name
@@ -92,11 +91,6 @@ class Outline:
             del message.bottom[1:]
         if not message.top and (message.type == "Split" or node.layer.is_loss):
             message.top.append(claim_name(message.name, self._blob_names))
-
-
-def spelling(weights: StoredWeights) -> Callable[[str], str]:
-    """How those weights write a layer's name."""
-    return group_name if weights.hdf5 else str
 
 
 def _parts(original: Message, name: str) -> Iterator[Message]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..extras import require
+from ..options import listed
 from . import constants
 from .custom_layers import registerLayer, unregisterLayer
 from .models import MODELS, Model, is_for_caffe
@@ -25,8 +26,7 @@ def install(*, allow_python: bool = False, fork_options: Iterable[str] = ()) -> 
         displaced.update({name: getattr(cv2.dnn, name) for name in names})
         cv2.dnn_registerLayer = _both(registerLayer, cv2.dnn_registerLayer)
         cv2.dnn_unregisterLayer = _both(unregisterLayer, cv2.dnn_unregisterLayer)
-    listed = (fork_options,) if isinstance(fork_options, str) else tuple(fork_options)
-    options: dict[str, Any] = {"allow_python": allow_python, "fork_options": listed}
+    options: dict[str, Any] = {"allow_python": allow_python, "fork_options": listed(fork_options)}
     cv2.dnn.readNetFromCaffe = partial(readNetFromCaffe, **options)
     cv2.dnn.readNet = partial(readNet, **options)
     for model in MODELS:

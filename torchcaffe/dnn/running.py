@@ -15,6 +15,7 @@ from ..formats import StoredLayer, StoredWeights
 from ..formats.blobs import Array
 from ..formats.schema import Message
 from ..graph import Graph
+from ..graph.weights import spelling
 from ..inference import OptimizedModule, rewritten
 from ..layers.forks.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
 from ..layers.registry import is_users_type
@@ -24,7 +25,7 @@ from ..shapes import Shape, show
 from .custom_layers import CustomLayer, registered_class
 from .custom_params import layer_params
 from .opencv import mat_shape
-from .outline import Outline, spelling
+from .outline import Outline
 
 _OPENCV_LAYERS = {"DetectionOutput": OpenCVDetectionOutput, "PriorBox": OpenCVPriorBox}
 _KEPT_MODULES = 4  # each has its own copy of the weights

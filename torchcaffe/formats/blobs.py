@@ -45,12 +45,20 @@ class MiscountError(FormatError):
     """A blob's values do not fill its shape. In the view with buffers, they may be unpacked."""
 
 
+def stated_shape(message: Message) -> Shape:
+    """Any of the four legacy axes overrides `shape`."""
+    if _is_legacy(message):
+        return tuple(getattr(message, axis) for axis in _LEGACY_AXES)
+    return tuple(message.shape.dim)
+
+
+def _is_legacy(message: Message) -> bool:
+    return any(message.HasField(axis) for axis in _LEGACY_AXES)
+
+
 def decode(message: Message, floats: Array | None = None) -> StoredBlob:
     """Read a BlobProto of either weights view. `floats` is its `data`, if that was read apart."""
-    legacy = any(message.HasField(axis) for axis in _LEGACY_AXES)
-    shape = tuple(
-        [getattr(message, axis) for axis in _LEGACY_AXES] if legacy else message.shape.dim
-    )
+    shape, legacy = stated_shape(message), _is_legacy(message)
     if len(shape) > MAX_AXES:
         raise FormatError(f"a blob has {len(shape)} axes; the file is damaged")
     data, diff = _values(message, "data"), _values(message, "diff")

@@ -10,17 +10,16 @@ from itertools import pairwise
 
 from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
 from ..formats import Definition, StoredBlob, StoredWeights, read_definition, read_weights
-from ..formats.hdf5 import group_name
 from ..formats.schema import Message, given, to_text
 from ..layers.forks.intel import is_intels
 from ..layers.forks.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
 from ..layers.forks.pspnet import BN_FIELDS
 from ..layers.forks.segnet import SEGNET_BN_FIELDS
 from ..layers.registry import is_users_type
-from ..options import FORK_OPTIONS
+from ..options import FORK_OPTIONS, listed
 from .build import DefinitionLike
 from .crop_offsets import aligning_offsets
-from .weights import SETTLED_TYPES, WeightsLike
+from .weights import SETTLED_TYPES, WeightsLike, spelling
 
 _Blobs = dict[int, StoredBlob]
 
@@ -62,7 +61,7 @@ def settle(
 
 
 def _read_options(fork_options: Iterable[str]) -> list[str]:
-    options = [fork_options] if isinstance(fork_options, str) else list(fork_options or ())
+    options = listed(fork_options)
     for option in options:
         if option not in FORK_OPTIONS:
             hint = did_you_mean(str(option), FORK_OPTIONS)
@@ -80,7 +79,7 @@ def _stored_blobs(net: Message, weights: StoredWeights) -> Iterator[tuple[int, _
             offered[stored.name].append(stored.blobs)
     seen: Counter[str] = Counter()
     for position, layer in enumerate(net.layer):
-        name = group_name(layer.name) if weights.hdf5 else layer.name
+        name = spelling(weights)(layer.name)
         if layer.type in SETTLED_TYPES and not is_users_type(layer.type):
             # Layers of one name take its entries in order, or are one layer in different phases.
             if candidates := offered[name]:
@@ -92,7 +91,7 @@ def _refuse_unfilled_scales(
     definition: Definition, weights: StoredWeights, stored: dict[int, _Blobs]
 ) -> None:
     """A BatchNorm that brings its own scale and bias, before a Scale that gets no weights."""
-    layers, spell = definition.message.layer, group_name if weights.hdf5 else str
+    layers, spell = definition.message.layer, spelling(weights)
     filled = {layer.name for layer in weights.layers if layer.blobs}
     for position, (norm, scale) in enumerate(pairwise(layers)):
         follows = (norm.type, scale.type) == ("BatchNorm", "Scale") and scale.bottom == norm.top

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import UsageError
 from ..formats.schema import Message
+from ..options import listed
 
 Phase = str | int
 TRAIN, TEST = 0, 1
@@ -23,8 +24,7 @@ class State:
         key = phase.lower() if isinstance(phase, str) else phase
         if key not in phases:
             raise UsageError(f"phase must be 'train' or 'test', not {phase!r}")
-        names = [stages] if isinstance(stages, str) else stages or ()
-        return cls(phases[key], level, frozenset({*net.state.stage, *names}))
+        return cls(phases[key], level, frozenset({*net.state.stage, *listed(stages)}))
 
     @property
     def training(self) -> bool:

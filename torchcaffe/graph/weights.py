@@ -42,8 +42,13 @@ class Match:
     namesakes: list[str] = field(default_factory=list)
 
 
+def spelling(weights: StoredWeights) -> Callable[[str], str]:
+    """How those weights write a layer's name."""
+    return group_name if weights.hdf5 else str
+
+
 def match_weights(graph: Graph, weights: StoredWeights) -> Match:
-    spell: Callable[[str], str] = group_name if weights.hdf5 else str
+    spell = spelling(weights)
     offered: dict[str, list[StoredLayer]] = defaultdict(list)
     for layer in weights.layers:
         if layer.blobs:

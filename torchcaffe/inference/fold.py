@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..layers.base import per_channel
 from ..layers.batch_norm import BatchNorm, statistics
 from ..layers.convolution import Deconvolution
 from ..layers.scale import Bias, Scale
@@ -32,10 +33,10 @@ class Affine(Kernel):
         (x,) = inputs
         for rule in self._rules:
             rule.top(x.shape)
-        shape = (-1, *[1] * (x.dim() - 2))
         spare = self.spare and not torch.compiler.is_compiling()
         out = x if spare and x.dtype == self.factor.dtype else None
-        return (torch.addcmul(self.offset.view(shape), x, self.factor.view(shape), out=out),)
+        offset, factor = per_channel(self.offset, x), per_channel(self.factor, x)
+        return (torch.addcmul(offset, x, factor, out=out),)
 
 
 def fold_affine(program: Program) -> None:

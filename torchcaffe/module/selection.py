@@ -11,6 +11,7 @@ from ..graph.build import LayerMaker, StoredShapes
 from ..graph.nodes import AUTOMATIC
 from ..layers import Layer
 from ..layers.python import python_layer
+from ..options import listed
 from .keys import module_keys
 
 
@@ -43,8 +44,8 @@ class Selection:
             if isinstance(prototxt, Definition)
             else read_definition(prototxt)
         )
-        names = None if outputs is None else _listed(outputs)
-        shapes, stages = dict(input_shapes or {}), _listed(stages or ())
+        names = None if outputs is None else listed(outputs)
+        shapes, stages = dict(input_shapes or {}), listed(stages or ())
         return cls(definition, names, shapes, phase, level, stages, allow_python)
 
     @property
@@ -81,10 +82,6 @@ def claim_name(name: str, taken: set[str]) -> str:
         name += "_"
     taken.add(name)
     return name
-
-
-def _listed(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _with_unnamed_losses(graph: Graph) -> Graph:
