@@ -273,6 +273,13 @@ def test_hed_crop_refuses_what_no_offset_aligns(up):
         torchcaffe.Net(define(crop_net(up)), fork_options="hed_crop")
 
 
+def test_a_solver_takes_a_bare_option_as_a_net_does(tmp_path):
+    solver = write(tmp_path, f"net_param {{ {crop_net()} }}", name="solver")
+    net = torchcaffe.Solver(solver, fork_options="hed_crop").net
+    y = net.forward(x=torch.randn(1, 1, 8, 8))["y"]
+    assert torch.equal(y, net.blobs["c"].data[:, :, 3:11, 5:13])
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(torchcaffe.UsageError, match="did you mean 'hed_crop'"):
         torchcaffe.load(define(crop_net()), fork_options=["hed-crop"])

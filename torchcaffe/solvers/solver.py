@@ -13,6 +13,7 @@ from ..formats.files import FilePath
 from ..formats.schema import enum_name
 from ..log import logger
 from ..net import Net
+from ..options import listed
 from . import snapshots
 from .losses import Losses
 from .optimizers import CaffeOptimizer
@@ -55,9 +56,9 @@ class Solver:
         self.rank = ranks.rank
         if param.snapshot and ranks.rank == 0:
             snapshots.check_writable(file)
-        listed = [weights] if isinstance(weights, str | PathLike) else weights
-        stored = snapshots.initial_weights(param.weights if listed is None else listed, file.source)
-        fork_options = list(fork_options)
+        files = [weights] if isinstance(weights, str | PathLike) else weights
+        stored = snapshots.initial_weights(param.weights if files is None else files, file.source)
+        fork_options = listed(fork_options)
 
         def build(choice: NetChoice, share: tuple[int, int] = (0, 1)) -> Net:
             tops = {top for layer in choice.definition.message.layer for top in layer.top}
