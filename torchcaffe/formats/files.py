@@ -3,19 +3,28 @@
 import errno
 import os
 import re
+import shutil
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import CaffeError, UsageError
+from ..errors import CaffeError, FormatError, UsageError
 from ..limits import MAX_TEXT_BYTES
 
 FilePath = str | os.PathLike[str]
 
 
 def read_text(path: FilePath) -> str:
-    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FormatError(
+            f"{path}:{line}: this is not text in UTF-8; save the file in that encoding"
+        ) from None
 
 
 def read_prototxt(path: FilePath) -> str:
@@ -53,17 +62,27 @@ def needed_by(place: str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: FilePath, keep_suffix: bool = True) -> Iterator[Path]:
-    """Give a temporary path, which takes the place of `path` if the block succeeds.
+    """Give a temporary file, whose content `path` gets if the block succeeds.
 
-    Without `keep_suffix`, what a kill leaves behind matches no script's `*.solverstate`.
+    A file keeps its mode and owner, and a pipe or device is written into. Without `keep_suffix`,
+    what a kill leaves behind matches no script's `*.solverstate`.
     """
+    check_destination(path)
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp{Path(path).suffix * keep_suffix}")
+    # A link such as /dev/stdout may lead to something that has no name.
+    is_stream = Path(path).exists() and not target.is_file()
+    folder = Path(tempfile.gettempdir()) if is_stream else target.parent
+    temporary = folder / f".{uuid.uuid4().hex}.tmp{Path(path).suffix * keep_suffix}"
     try:
+        temporary.touch(0o600 if Path(path).exists() else 0o666, exist_ok=False)
+        fresh = temporary.stat()
         yield temporary
-        temporary.replace(target)
+        if is_stream:
+            with temporary.open("rb") as source, Path(path).open("wb") as stream:
+                shutil.copyfileobj(source, stream)
+        else:
+            _give_access(temporary, target.stat() if target.exists() else fresh)
+            temporary.replace(target)
     except CaffeError as error:
         error.args = (str(error).replace(str(temporary), str(path)),)
         raise
@@ -72,7 +91,28 @@ def replacing(path: FilePath, keep_suffix: bool = True) -> Iterator[Path]:
             error.filename = str(path)
         raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def check_destination(path: FilePath) -> None:
+    """Refuse what opening it would refuse. A rename takes no notice of a read-only file."""
+    if not Path(path).resolve().parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    if Path(path).is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if Path(path).exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+
+def _give_access(file: Path, model: os.stat_result) -> None:
+    own = file.stat()
+    if (own.st_uid, own.st_gid) != (model.st_uid, model.st_gid):
+        with suppress(OSError):  # a member may set the group, but only root the owner
+            os.chown(file, -1, model.st_gid)
+            os.chown(file, model.st_uid, -1)
+    if own.st_mode != model.st_mode:
+        file.chmod(stat.S_IMODE(model.st_mode))
 
 
 def refuse_overwriting(output: FilePath, inputs: Iterable[FilePath | None]) -> None:
