@@ -10,7 +10,7 @@ import time
 import torch
 
 import torchcaffe
-from torchcaffe.devices import exact_convolutions, time_when_idle
+from torchcaffe.devices import exact, time_when_idle
 
 from .architectures import SIDES, definition
 from .by_hand import ByHand, training_step
@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--rounds", type=int, default=50)
     args = parser.parse_args()
-    with exact_convolutions(args.device):  # the peer computes in full float32 too
+    with exact(args.device):  # the peer computes in full float32 too
         for net in map(nets.__getitem__, args.nets):
             for batch in (1, 8):
                 inference(net, batch, args.device, args.rounds)

@@ -8,7 +8,7 @@ import torch
 
 import torchcaffe
 from torchcaffe.cli import main
-from torchcaffe.devices import exact_convolutions
+from torchcaffe.devices import exact
 from torchcaffe.layers import onednn
 
 if find_spec("torchcaffe.converters") is None:  # a checkout that is not installed, as in gpu-check
@@ -29,7 +29,7 @@ def device(request):
         yield "cpu"
         return
     # The module's backward follows the user's TF32 setting, which is on by default.
-    with exact_convolutions(torch.device("cuda")):
+    with exact(torch.device("cuda")):
         yield "cuda"
 
 

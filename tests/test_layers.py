@@ -272,10 +272,10 @@ def test_the_cuda_convolution_call_is_a_convolution_and_compiles():
     torch.testing.assert_close(got, torch.conv2d(x, weight, None, 2, 1, 1, 2))
 
 
-def test_exact_convolutions_restores_the_users_setting():
+def test_exact_restores_the_users_setting():
     settings = torch.backends.cudnn.conv
     before = settings.fp32_precision
-    with torchcaffe.devices.exact_convolutions(torch.device("cuda")):
+    with torchcaffe.devices.exact(torch.device("cuda")):
         assert settings.fp32_precision == "ieee"
     assert settings.fp32_precision == before
     assert torch.backends.cudnn.allow_tf32

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .allocator import tune_allocator
 from .errors import (
     CaffeError,
     CaffeWarning,
@@ -56,6 +57,7 @@ __all__ = [
     "optimize",
     "register_layer",
     "solvers",
+    "tune_allocator",
 ]
 
 # Imported on first use, so that `torchcaffe --help` does not wait for torch.

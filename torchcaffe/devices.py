@@ -1,8 +1,9 @@
 """Devices, and exact float32 on them."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -39,16 +40,39 @@ def time_when_idle(device: torch.device) -> float:
     return time.perf_counter()
 
 
+class _Tf32Ban:
+    """cuDNN's flag is the process's: the first thread in sets it, and the last out restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._entries, self._before = threading.Lock(), 0, ""
+
+    def __enter__(self) -> None:
+        settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        with self._lock:
+            if not self._entries:
+                self._before, settings.fp32_precision = settings.fp32_precision, "ieee"
+            self._entries += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._entries -= 1
+            if not self._entries:
+                torch.backends.cudnn.conv.fp32_precision = self._before  # type: ignore[attr-defined]
+
+
+_without_tf32 = _Tf32Ban()
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 @contextmanager
-def exact_convolutions(device: torch.device) -> Iterator[None]:
-    """Keep cuDNN from TF32 for a while. Its backward kernel takes no argument for that."""
-    if device.type != "cuda":
+def exact(device: torch.device) -> Iterator[None]:
+    """Compute in the tensors' own type for a while: no autocast, and no TF32 in cuDNN."""
+    with ExitStack() as stack:
+        if is_autocasting(device):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":  # cuDNN's backward kernel takes no argument for that
+            stack.enter_context(_without_tf32)
         yield
-        return
-    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = settings.fp32_precision
-    settings.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before

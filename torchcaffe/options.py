@@ -9,8 +9,10 @@ from .shapes import Shape
 
 FORK_OPTIONS = {
     "hed_crop": "a Crop without settings aligns its bottoms, as in HED and the first FCNs",
+    "bvlc_crop": "a Crop without settings cuts at 0, as in BVLC Caffe and OpenCV",
     "bn_inverse_std": "a BN's last blob is 1/sqrt(variance + eps), as in early yjxiong weights",
 }
+ORIGINAL_CROP = "(original crop)"  # bvlc_crop, where the user has not chosen it
 
 
 def listed(names: str | Iterable[str] | None) -> list[str]:
@@ -18,6 +20,12 @@ def listed(names: str | Iterable[str] | None) -> list[str]:
     if names is None:
         return []
     return [names] if isinstance(names, str) else list(names)
+
+
+def with_original_crop(fork_options: str | Iterable[str] | None) -> list[str]:
+    """For the drop-ins, which cut where their originals do unless the user chooses."""
+    options = listed(fork_options)
+    return options if {"hed_crop", "bvlc_crop"} & set(options) else [*options, ORIGINAL_CROP]
 
 
 def add_net_options(parser: argparse.ArgumentParser) -> None:

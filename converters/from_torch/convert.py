@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
-from torchcaffe.devices import exact_convolutions
+from torchcaffe.devices import exact
 from torchcaffe.errors import CaffeError, CaffeWarning, ConversionError, UsageError, quoted
 from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
@@ -179,7 +179,7 @@ def _shapes(args: tuple[Any, ...]) -> list[tuple[int, ...]]:
 
 
 def _exact_float32(args: tuple[Any, ...]) -> Any:
-    return exact_convolutions(next((x.device for x in _tensors(args)), torch.device("cpu")))
+    return exact(next((x.device for x in _tensors(args)), torch.device("cpu")))
 
 
 @contextmanager

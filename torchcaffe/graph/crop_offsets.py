@@ -11,6 +11,7 @@ from ..errors import CaffeError
 from ..formats.schema import Message
 from ..layers.convolution_geometry import GeometrySettings
 from ..layers.pooling import read_window
+from ..shapes import Shape, show
 
 _KEEP_POSITIONS = frozenset(
     """
@@ -51,6 +52,20 @@ def aligning_offsets(net: Message) -> dict[int, tuple[int, ...] | None]:
                 place = _Place(f"{position} {name}")  # it depends on the phase or the stage
             places[name] = place
     return found
+
+
+def shifted_crops(net: Message) -> dict[int, Shape]:
+    """The Crops that BVLC Caffe and HED's fork cut differently, with the fork's offsets."""
+    return {at: cut for at, cut in aligning_offsets(net).items() if cut and any(cut)}
+
+
+def describe_shift(net: Message, shifted: dict[int, Shape]) -> str:
+    cuts = [f"layer {net.layer[at].name!r} (Crop) at {show(cut)}" for at, cut in shifted.items()]
+    return (
+        "BVLC Caffe and OpenCV cut a Crop without settings at 0, which shifts this net's result. "
+        f"HED's fork cuts {', '.join(cuts)}. Choose with fork_options=['hed_crop'] (aligned) or "
+        "['bvlc_crop'] (at 0), or on the command line with --fork-option"
+    )
 
 
 def _after(place: _Place, steps: list[_Axis]) -> _Place:

@@ -16,9 +16,9 @@ from ..layers.forks.nvidia import asks_for_nvidias, has_unit_factor, is_old_orde
 from ..layers.forks.pspnet import BN_FIELDS
 from ..layers.forks.segnet import SEGNET_BN_FIELDS
 from ..layers.registry import is_users_type
-from ..options import FORK_OPTIONS, listed
+from ..options import FORK_OPTIONS, ORIGINAL_CROP, listed
 from .build import DefinitionLike
-from .crop_offsets import aligning_offsets
+from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset, shifted_crops
 from .weights import SETTLED_TYPES, WeightsLike, spelling
 
 _Blobs = dict[int, StoredBlob]
@@ -57,17 +57,21 @@ def settle(
                 layer.bn_param.inverse_std = True
     if "hed_crop" in options:
         _align_crops(definition)
+    elif "bvlc_crop" in options or ORIGINAL_CROP in options:
+        _cut_crops_at_zero(definition, is_chosen="bvlc_crop" in options)
     return definition, weights
 
 
 def _read_options(fork_options: Iterable[str]) -> list[str]:
     options = listed(fork_options)
     for option in options:
-        if option not in FORK_OPTIONS:
+        if option not in (*FORK_OPTIONS, ORIGINAL_CROP):
             hint = did_you_mean(str(option), FORK_OPTIONS)
             raise UsageError(
                 f"unknown fork option {option!r}{hint}; the options are {quoted(FORK_OPTIONS)}"
             )
+    if "hed_crop" in options and "bvlc_crop" in options:
+        raise UsageError("choose one of the fork options 'hed_crop' and 'bvlc_crop'")
     return options
 
 
@@ -119,6 +123,13 @@ def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:
         settings.use_weight_bias, settings.engine = True, "MKLDNN"
         if not given(settings, "bias_term"):
             settings.bias_term = size == 5
+
+
+def _cut_crops_at_zero(definition: Definition, is_chosen: bool) -> None:
+    if not is_chosen and (shifted := shifted_crops(definition.message)):
+        warn(f"{definition.source}: {describe_shift(definition.message, shifted)}")
+    for layer in filter(has_implicit_offset, definition.message.layer):
+        layer.crop_param.SetInParent()
 
 
 def _align_crops(definition: Definition) -> None:

@@ -9,8 +9,8 @@ from ..formats.schema import Message
 from ..layers import Layer, Param, Source
 from ..layers.joining import Crop
 from ..layers.python import refusal
-from ..shapes import Shape, show
-from .crop_offsets import aligning_offsets
+from ..shapes import Shape
+from .crop_offsets import describe_shift, shifted_crops
 from .state import State
 
 AUTOMATIC = "(automatic)"
@@ -137,7 +137,7 @@ class Graph:
                     f"command line as --input-shape {missing[0]}=N,C,H,W{or_else}"
                 )
             )
-        return errors
+        return errors + self._ambiguous_crops() if need_shapes else errors
 
     def check(self, need_shapes: bool = True, quiet: bool = False) -> None:
         """Raise one error that lists every problem. If there is none, give any warnings."""
@@ -166,19 +166,12 @@ class Graph:
             for block, _ in node.message.ListFields()
             if (reader := BLOCK_READERS.get(block.name, node.type)) != node.type and node.ready
         ]
-        return [f"{self.definition.source}: {text}" for text in (*texts, *self._misaligned_crops())]
+        return [f"{self.definition.source}: {text}" for text in texts]
 
-    def _misaligned_crops(self) -> list[str]:
+    def _ambiguous_crops(self) -> list[CaffeError]:
         running = {node.origin for node in self.nodes if type(node.layer) is Crop}
-        layers, origins = self.definition.message.layer, self.definition.origins
-        found = [
-            f"layer {layers[position].name!r} (Crop) at {show(offsets)}"
-            for position, offsets in aligning_offsets(self.definition.message).items()
-            if offsets and any(offsets) and origins[position] in running
-        ]
-        text = (
-            "a Crop without settings cuts at 0, as in BVLC Caffe, which shifts this net's result. "
-            f"HED's fork would cut {', '.join(found)}. For that, pass fork_options=['hed_crop'] "
-            "or --fork-option hed_crop; to cut at 0 without this warning, add crop_param {}"
-        )
-        return [text] if found else []
+        net, origins = self.definition.message, self.definition.origins
+        shifted = {at: cut for at, cut in shifted_crops(net).items() if origins[at] in running}
+        if not shifted:
+            return []
+        return [DefinitionError(f"{self.definition.source}: {describe_shift(net, shifted)}")]

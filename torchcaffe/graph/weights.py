@@ -14,7 +14,7 @@ from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
-from ..shapes import show
+from ..shapes import count, show
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
 
@@ -37,7 +37,8 @@ class Match:
     values: dict[GraphParam, StoredBlob] = field(default_factory=dict)
     offered: dict[Node, StoredLayer] = field(default_factory=dict)  # whether it fits or not
     misfits: list[str] = field(default_factory=list)
-    uncovered: list[str] = field(default_factory=list)  # the graph's layers
+    uncovered: list[str] = field(default_factory=list)  # the graph's layers that need weights
+    zeroed: list[str] = field(default_factory=list)  # those of them whose weights start at zero
     unused: list[str] = field(default_factory=list)  # the file's
     namesakes: list[str] = field(default_factory=list)
 
@@ -76,15 +77,38 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
             misfitting.add(node)
         else:
             match.values.update({node.params[index]: blob for index, blob in stored.items()})
-    match.uncovered = [
-        node.name
-        for node in graph.nodes
-        if node not in misfitting
-        and any(p not in match.values and not p.inline for p in node.params)
-    ]
     names = {spell(node.name) for node in graph.nodes}
     match.unused = [name for name in offered if name not in names]
+    strays = {_sizes(layer) for name in match.unused for layer in offered[name]}
+    for node in graph.nodes:
+        missing = [p for p in node.params if p not in match.values and not p.inline]
+        if missing and node not in misfitting and not _needs_no_weights(node, missing, strays):
+            match.uncovered.append(node.name)
+            if missing[0].index == 0 and missing[0].spec.learned and _is_zero(missing[0]):
+                match.zeroed.append(node.name)
     return match
+
+
+def _sizes(layer: StoredLayer) -> tuple[int, ...]:
+    return tuple(blob.data.size for blob in layer.blobs.values())
+
+
+def _is_zero(param: GraphParam) -> bool:
+    return param.spec.filler.type == "constant" and param.spec.filler.value == 0
+
+
+def _needs_no_weights(node: Node, missing: list[GraphParam], strays: set[tuple[int, ...]]) -> bool:
+    """Whether the prototxt itself gives the layer's values, as for bilinear upsampling.
+
+    A trained layer that was frozen later looks the same. It gives itself away by weights of zero,
+    Caffe's default, or by an unused layer of the file that would fit it.
+    """
+    fillers = {param.spec.filler.type for param in missing}
+    frozen = all(param.lr_mult == 0 and param.spec.learned for param in missing)
+    if not frozen or not fillers <= {"constant", "bilinear"} or missing != node.params:
+        return False
+    misnamed = tuple(count(param.spec.shape) for param in missing) in strays
+    return "bilinear" in fillers or not (misnamed or _is_zero(missing[0]))
 
 
 def stored_values(
@@ -110,11 +134,21 @@ def stored_values(
         )
     if match.uncovered:
         text = f"the weights in {files} do not cover these layers: {quoted(match.uncovered)}"
+        if match.unused:
+            text += f" (the file's {quoted(match.unused[:5])} went unused)"
         if strict:
             raise WeightsError(
-                f"{text}; only a net with known shapes, and without `strict`, may lack them"
+                f"{text}. Their results would be made up. Layers are matched by name: correct the "
+                "names, or stop before these layers with `outputs`. To fine-tune them from their "
+                'fillers, load with phase="train" or strict=False (--no-strict), and known shapes'
             )
-        warn(f"{text}; they keep their initial values")
+        if match.zeroed:
+            warn(
+                f"{text}; they keep their initial values. {quoted(match.zeroed)} start at zero, "
+                "where two layers in a row never learn: give them a weight_filler"
+            )
+        else:
+            warn(f"{text}; they keep their initial values")
     if match.namesakes and not quiet:
         names = quoted(dict.fromkeys(match.namesakes))
         warn(f"{files}: several layers with weights are named {names}; they are matched in order")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices import exact_convolutions
+from ..devices import exact
 from ..errors import UsageError
 from ..layers import Source
 from ..layers.registry import is_built_in
@@ -38,7 +38,7 @@ class CompiledModule(OptimizedModule):
             return super()._compute(inputs)
         # Compiled code insists on the strides that it was made for, those of axes of 1 included.
         inputs = [x.detach().flatten().view(x.shape).contiguous() for x in inputs]
-        with exact_convolutions(self._like.device):
+        with exact(self._like.device):
             found, sums = (
                 self._compile(key, inputs) if is_new else self._compiled[key](self, inputs)
             )

@@ -32,7 +32,7 @@ def load(
     phase: Phase = "test",
     level: int = 0,
     stages: Iterable[str] | None = None,
-    strict: bool = False,
+    strict: bool | None = None,
     device: Device = "cpu",
     dtype: torch.dtype = torch.float32,
     fork_options: Iterable[str] = (),
@@ -41,10 +41,10 @@ def load(
     """Load a Caffe model as an nn.Module, in eval mode unless `phase` is "train".
 
     `outputs` names the blobs to return, and drops the layers that they do not need. A data
-    layer's tops become inputs, with shapes from `input_shapes`. Layers that `weights` does not
-    cover start from their fillers, with a warning, or with `strict` an error. `fork_options`
-    says what a fork's files cannot tell; docs/forks.md lists them. `allow_python` lets Python
-    layers be imported and run.
+    layer's tops become inputs, with shapes from `input_shapes`. A layer that `weights` leaves out
+    is an error; with `phase="train"` or `strict=False` it starts from its fillers, with a warning.
+    `fork_options` says what a fork's files cannot tell; docs/forks.md lists them. `allow_python`
+    lets Python layers be imported and run.
     """
     definition, *stored = settle(prototxt, weights, fork_options)
     selection = Selection.of(definition, outputs, input_shapes, phase, level, stages, allow_python)
@@ -57,7 +57,7 @@ def load(
 def build_module(
     selection: Selection,
     weights: WeightsLike | None,
-    strict: bool = False,
+    strict: bool | None = None,
     device: Device = "cpu",
     dtype: torch.dtype = torch.float32,
     adopt: bool = False,
@@ -66,7 +66,7 @@ def build_module(
     graph, keys = selection.resolve()
     graph.check()
     _warn_of_propagate_down(graph)
-    stored = stored_values(graph, weights, strict)
+    stored = stored_values(graph, weights, not graph.state.training if strict is None else strict)
     del weights  # so that each stored blob is freed once it is copied
     tensors = {
         p: initial_tensor(p, stored.pop(p, None), dtype, like.device, adopt) for p in graph.params

@@ -13,7 +13,7 @@ from ..blob import Blob, to_tensor
 from ..data.feed import Reader
 from ..data.memory_layer import MemoryData
 from ..data.opening import open_layer
-from ..devices import Device, exact_convolutions, usable_device
+from ..devices import Device, exact, usable_device
 from ..errors import (
     CaffeError,
     ShapeError,
@@ -230,7 +230,7 @@ class Net:
 
     @torch.no_grad()
     def _run_backward(self, first: int, last: int) -> None:
-        with exact_convolutions(self.device):
+        with exact(self.device):
             for index in range(first, last - 1, -1):
                 layer = self.layers[index]
                 _notify(self._before_backward, index)
