@@ -2,12 +2,11 @@
 
 from . import _caffe, io, proto, pycaffe  # noqa: F401
 from ._caffe import *  # noqa: F403
-from ._net import TEST, TRAIN
+from ._caffe import __version__ as __version__
+from ._mode import TEST, TRAIN
 from .classifier import Classifier
 from .detector import Detector
 from .net_spec import NetSpec, layers, params, to_proto
-
-__version__ = "1.0.0"  # of the interface; scripts test it
 
 __all__ = [
     "TEST",

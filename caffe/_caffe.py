@@ -1,7 +1,9 @@
 """What pycaffe's compiled module holds. Scripts import from it by this name."""
 
-from torchcaffe.layers.python import BlobVec
-from torchcaffe.layers.python import UserLayer as Layer
+from torchcaffe.fixed import FixedList
+from torchcaffe.formats import schema
+from torchcaffe.layers.user_layer import BlobVec
+from torchcaffe.layers.user_layer import UserLayer as Layer
 from torchcaffe.numpy_blob import NumpyBlob as Blob
 
 from ._mode import (
@@ -14,6 +16,8 @@ from ._mode import (
     set_mode_cpu,
     set_mode_gpu,
     set_multiprocess,
+    set_phase_test,
+    set_phase_train,
     set_random_seed,
     set_solver_count,
     set_solver_rank,
@@ -31,6 +35,11 @@ from ._solver import (
     Solver,
     get_solver,
 )
+
+__version__ = "1.0.0"  # of the interface; scripts test it
+
+BoolVec = DtypeVec = IntVec = RawBlobVec = StringVec = list
+LayerVec = NetVec = FixedList
 
 __all__ = [
     "AdaDeltaSolver",
@@ -54,9 +63,18 @@ __all__ = [
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",
+    "set_phase_test",
+    "set_phase_train",
     "set_random_seed",
     "set_solver_count",
     "set_solver_rank",
     "solver_count",
     "solver_rank",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """The types of `solver.param` and of a layer's argument. Registering a layer remakes them."""
+    if name in ("LayerParameter", "SolverParameter"):
+        return getattr(schema.text(), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

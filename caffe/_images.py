@@ -29,10 +29,14 @@ def load_image(filename: Any, color: bool = True) -> Array:
 
 
 def resize_image(im: Array, new_dims: Sizes, interp_order: int = 1) -> Array:
-    """A float32 copy of size `new_dims`, (height, width). Order 0 is nearest, 1 linear, 3 cubic."""
+    """A float32 copy of size `new_dims`, (height, width). Order 0 is nearest, 1 linear, 3 cubic.
+
+    The image's number of channels may follow the size, as in another image's `shape`.
+    """
     if im.ndim != 3:
         raise RuntimeError(f"an image needs the shape (height, width, channels), not {im.shape}")
-    if len(new_dims) != 2 or min(*new_dims, *im.shape) < 1:
+    fits = len(new_dims) > 1 and tuple(new_dims[2:]) in ((), im.shape[2:])
+    if not fits or min(*new_dims, *im.shape) < 1:
         raise ValueError(f"an image of shape {im.shape} cannot be resized to {tuple(new_dims)}")
     size = int(new_dims[0]), int(new_dims[1])
     if size == im.shape[:2]:

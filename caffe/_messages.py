@@ -9,6 +9,7 @@ from torchcaffe.formats import blobs
 from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.schema import Message
 
+from ._fields import assign_proto
 from .proto import caffe_pb2
 
 
@@ -42,7 +43,7 @@ def array_to_datum(arr: Array, label: int | None = None) -> Message:
     channels, height, width = arr.shape
     datum = caffe_pb2.Datum(channels=channels, height=height, width=width)
     if label is not None:
-        datum.label = label
+        assign_proto(datum, "label", label)
     if arr.dtype == np.uint8:
         datum.data = arr.tobytes()
     else:

@@ -1,6 +1,7 @@
-"""What pycaffe keeps for the whole process: the device, the seed, the log and the rank."""
+"""What pycaffe keeps for the whole process: the device, phase, seed, log and rank."""
 
 import logging
+import os
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +12,15 @@ from torchcaffe.devices import gpu_or_cpu, time_when_idle
 from torchcaffe.layers.sources import DataStandIn
 from torchcaffe.log import logger
 
+TRAIN = 0
+TEST = 1
+
 
 @dataclass
 class _Mode:
     device: torch.device
     gpu: int
+    phase: int | None = None
 
 
 _mode = _Mode(torch.device("cpu"), 0)
@@ -41,6 +46,19 @@ def set_device(device_id: int) -> None:
     _mode.gpu = device_id
 
 
+def current_phase() -> int | None:
+    return _mode.phase
+
+
+def set_phase_test() -> None:
+    """The phase of the nets that are made without one, as before 2015."""
+    _mode.phase = TEST
+
+
+def set_phase_train() -> None:
+    _mode.phase = TRAIN
+
+
 def set_random_seed(seed: int) -> None:
     torch.manual_seed(seed)
 
@@ -54,8 +72,8 @@ def init_log(level: int = 0, stderr: bool = True) -> None:
     logger.setLevel(logging.INFO + 10 * level)
 
 
-def log(line: str) -> None:
-    logger.info("%s", line, stacklevel=2)
+def log(line: str | bytes) -> None:
+    logger.info("%s", os.fsdecode(line), stacklevel=2)
 
 
 def has_nccl() -> bool:

@@ -3,57 +3,71 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from os import PathLike
+from os import PathLike, fsdecode
 from typing import Any
 
 import numpy as np
 
 import torchcaffe
 from torchcaffe.errors import did_you_mean, quoted, warn
+from torchcaffe.fixed import FixedAttributes, FixedList
 from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.files import FilePath
-from torchcaffe.layers.python import BlobVec, UserLayer
+from torchcaffe.layers.user_layer import FixedBlobVec, UserLayer
 from torchcaffe.net import NetLayer
 from torchcaffe.net.net import Callback
 from torchcaffe.net.python_layer import PythonNetLayer
 from torchcaffe.numpy_blob import NumpyBlob
+from torchcaffe.options import listed, with_original_crop
 
 from ._batches import Collector, item_count, split
-from ._mode import current_device
+from ._mode import TRAIN, current_device, current_phase
+from ._old_calls import OldCalls
 
-TRAIN = 0
-TEST = 1
+FileName = FilePath | bytes
 
 
-class Net:
-    """`Net(file, phase, level=0, stages=None, weights=None)`, or `Net(file, weights, phase)`."""
+class Net(OldCalls, FixedAttributes):
+    """`Net(file, phase, level=0, stages=None, weights=None)`, or `Net(file, weights, phase)`.
+
+    `Net(file)` and `Net(file, weights)` follow `set_phase_test` and `set_phase_train`.
+    """
+
+    _fixed = (
+        *("blobs", "params", "layers", "layer_dict", "inputs", "outputs"),
+        *("top_names", "bottom_names", "blob_loss_weights"),
+    )
 
     def __init__(
         self,
-        network_file: FilePath,
-        phase: Any,
+        network_file: FileName,
+        phase: Any = None,
         level: int | None = None,
-        stages: Iterable[str] | None = None,
-        weights: FilePath | None = None,
+        stages: Iterable[str | bytes] | None = None,
+        weights: FileName | None = None,
+        *,
+        fork_options: Iterable[str] = (),
     ) -> None:
         if not isinstance(phase, int | np.integer):
-            if level is None or weights is not None or not isinstance(phase, str | PathLike | None):
+            is_name = isinstance(phase, str) and phase.upper() in ("TRAIN", "TEST")
+            is_file = isinstance(phase, str | bytes | PathLike | None) and not is_name
+            if weights is not None or not is_file:
                 raise TypeError(
                     "write Net(file, phase, weights=...) or Net(file, weights, phase), where the "
                     "phase is caffe.TRAIN or caffe.TEST"
                 )
             weights, phase, level = phase, level, 0
-        for path in (network_file, weights or ""):
-            if not isinstance(path, str | PathLike):
-                raise TypeError(f"Net takes the names of files, not a {type(path).__name__}")
+        if phase is None:
+            self._follows_process, phase = True, current_phase() or TRAIN
         with missing_file_as_runtime_error():
             self._attach(
                 torchcaffe.Net(
-                    network_file,
-                    weights,
+                    fsdecode(network_file),
+                    None if weights is None else fsdecode(weights),
                     phase=phase,
                     level=level or 0,
-                    stages=stages,
+                    stages=map(fsdecode, listed(stages)),  # type: ignore[arg-type]
+                    fork_options=with_original_crop(fork_options),
                     allow_python=True,
                     device=current_device(),
                 )
@@ -68,7 +82,7 @@ class Net:
     def _attach(self, net: torchcaffe.Net) -> None:
         self._net = net
         self.inputs, self.outputs = list(net.inputs), list(net.outputs)
-        self.layers = [_as_seen(layer) for layer in net.layers]
+        self.layers = FixedList(map(_as_seen, net.layers))
         self._layer_names = [layer.name for layer in net.layers]
 
         # Blobs go by position here, because two "(automatic)" tops have one name.
@@ -79,9 +93,9 @@ class Net:
             for layer in net.layers
             for top, blob in zip(layer._node.tops, layer._tops, strict=True)
         }
-        self._blobs = [NumpyBlob(made[blob]) for blob in graph.blobs]
+        self._blobs = FixedBlobVec(NumpyBlob(made[blob]) for blob in graph.blobs)
         self._blob_names = [blob.name for blob in graph.blobs]
-        self._blob_loss_weights = [blob.loss_weight for blob in graph.blobs]
+        self._blob_loss_weights = FixedList(blob.loss_weight for blob in graph.blobs)
         self._inputs = [self._blob_ids[blob] for blob in graph.inputs]
         self._outputs = [self._blob_ids[blob] for blob in graph.outputs]
 
@@ -194,18 +208,18 @@ class Net:
     def clear_param_diffs(self) -> None:
         self._net.clear_param_diffs()
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FileName) -> None:
         """Write a binary caffemodel, whatever the name."""
-        self._net.save(path, hdf5=False)
+        self._net.save(fsdecode(path), hdf5=False)
 
-    def copy_from(self, path: FilePath) -> None:
+    def copy_from(self, path: FileName) -> None:
         with missing_file_as_runtime_error():
-            self._net.copy_from(path)
+            self._net.copy_from(fsdecode(path))
 
-    def save_hdf5(self, path: FilePath) -> None:
-        self._net.save(path, hdf5=True)
+    def save_hdf5(self, path: FileName) -> None:
+        self._net.save(fsdecode(path), hdf5=True)
 
-    def load_hdf5(self, path: FilePath) -> None:
+    def load_hdf5(self, path: FileName) -> None:
         self.copy_from(path)  # which tells the format from the content
 
     def share_with(self, other: "Net") -> None:
@@ -230,12 +244,14 @@ class Net:
     def _forward(self, start: int, end: int) -> float:
         self._check_range(start, end)
         self._check_mode()
-        self._net._run_forward(start, end)
+        with self._in_process_phase():
+            self._net._run_forward(start, end)
         return float(self._net.loss)
 
     def _backward(self, start: int, end: int) -> None:
         self._check_range(end, start)
-        self._net._run_backward(start, end)
+        with self._in_process_phase():
+            self._net._run_backward(start, end)
 
     def _check_mode(self) -> None:
         if self._net.device.type == "cpu" and current_device().type == "cuda":
@@ -276,7 +292,7 @@ def _as_seen(layer: NetLayer) -> UserLayer:
     if isinstance(layer, PythonNetLayer):
         return layer.instance
     plain = UserLayer()
-    plain.type, plain.blobs = layer.type, BlobVec(map(NumpyBlob, layer.blobs))
+    vars(plain).update(type=layer.type, blobs=FixedBlobVec(map(NumpyBlob, layer.blobs)))
     return plain
 
 

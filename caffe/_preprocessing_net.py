@@ -1,13 +1,14 @@
 """What Classifier and Detector have in common."""
 
 from collections.abc import Iterable, Sequence
+from os import fsdecode
 
 import numpy as np
 
 from torchcaffe.formats.blobs import Array
-from torchcaffe.formats.files import FilePath
 
-from ._net import TEST, Net
+from ._mode import TEST, set_mode_cpu, set_mode_gpu
+from ._net import FileName, Net
 from ._transformer import Transformer
 
 
@@ -16,16 +17,22 @@ class PreprocessingNet(Net):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath | None,
+        model_file: FileName,
+        pretrained_file: FileName | None,
         mean: Array | None,
         input_scale: float | None,
         raw_scale: float | None,
         channel_swap: Sequence[int] | None,
+        gpu: bool | None,
+        fork_options: Iterable[str],
     ) -> None:
-        super().__init__(model_file, TEST, weights=pretrained_file)
+        if gpu is not None:
+            (set_mode_gpu if gpu else set_mode_cpu)()
+        super().__init__(model_file, TEST, weights=pretrained_file, fork_options=fork_options)
         if not self.inputs:
-            raise IndexError(f"{model_file}: the net has no input; use its deploy prototxt")
+            raise IndexError(
+                f"{fsdecode(model_file)}: the net has no input; use its deploy prototxt"
+            )
         name = self.inputs[0]
         self.transformer = Transformer({name: self._input_shape})
         self.transformer.set_transpose(name, (2, 0, 1))
@@ -37,6 +44,10 @@ class PreprocessingNet(Net):
             self.transformer.set_mean(name, mean)
         if input_scale is not None:
             self.transformer.set_input_scale(name, input_scale)
+
+    @property
+    def _preprocessing(self) -> Transformer:
+        return self.transformer
 
     @property
     def _input_shape(self) -> tuple[int, ...]:

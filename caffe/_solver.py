@@ -1,35 +1,44 @@
 """pycaffe's solvers."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from os import fsdecode
+from typing import ClassVar, NoReturn
 
 import torchcaffe
-from torchcaffe.formats.files import FilePath
+from torchcaffe.fixed import FixedAttributes, FixedList
+from torchcaffe.options import with_original_crop
 from torchcaffe.solvers.ranks import under_torchrun
 from torchcaffe.solvers.settings import SolverFile
 
 from ._mode import current_device
-from ._net import Net, missing_file_as_runtime_error
+from ._net import FileName, Net, missing_file_as_runtime_error
 
 
-class Solver:
+class Solver(FixedAttributes):
     """Each subclass applies its own rule, whatever the file's `type` says."""
 
+    _fixed = ("net", "test_nets", "param")
     _type: ClassVar[str | None] = None
 
-    def __init__(self, solver_file: FilePath) -> None:
+    def __init__(self, solver_file: FileName, *, fork_options: Iterable[str] = ()) -> None:
         device = current_device()
         with missing_file_as_runtime_error():
-            file = SolverFile(solver_file)
+            file = SolverFile(fsdecode(solver_file))
             file.param.type = self._type or file.param.type
             self._solver = torchcaffe.Solver(
                 file,
                 device=device.type if under_torchrun() else device,  # each rank takes its own GPU
+                fork_options=with_original_crop(fork_options),
                 allow_python=True,
             )
         self.param = self._solver.param
         self.net = Net._around(self._solver.net)
-        self.test_nets = [Net._around(net) for net in self._solver.test_nets]
+        self.test_nets = FixedList(map(Net._around, self._solver.test_nets))
+
+    def __getstate__(self) -> NoReturn:
+        raise torchcaffe.UsageError(
+            "a solver cannot be pickled or copied; call `snapshot`, and `restore` in a new one"
+        )
 
     @property
     def iter(self) -> int:
@@ -43,10 +52,10 @@ class Solver:
         self.net._check_mode()
         self._solver.step(iterations)
 
-    def solve(self, resume_file: FilePath | None = None) -> None:
+    def solve(self, resume_file: FileName | None = None) -> None:
         self.net._check_mode()
         with missing_file_as_runtime_error():
-            self._solver.solve(resume_file)
+            self._solver.solve(None if resume_file is None else fsdecode(resume_file))
 
     def apply_update(self) -> None:
         self._solver.apply_update()
@@ -54,9 +63,9 @@ class Solver:
     def snapshot(self) -> None:
         self._solver.snapshot()
 
-    def restore(self, state_file: FilePath) -> None:
+    def restore(self, state_file: FileName) -> None:
         with missing_file_as_runtime_error():
-            self._solver.restore(state_file)
+            self._solver.restore(fsdecode(state_file))
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
@@ -91,9 +100,10 @@ class AdamSolver(SGDSolver):
     _type = "Adam"
 
 
-def get_solver(solver_file: FilePath) -> Solver:
+def get_solver(solver_file: FileName, *, fork_options: Iterable[str] = ()) -> Solver:
     """The solver of the type that the file names."""
     with missing_file_as_runtime_error():
-        name = SolverFile(solver_file).param.type
+        name = SolverFile(fsdecode(solver_file)).param.type
     kinds = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSolver, AdamSolver)
-    return next((kind for kind in kinds if kind._type == name), Solver)(solver_file)
+    chosen = next((kind for kind in kinds if kind._type == name), Solver)
+    return chosen(solver_file, fork_options=fork_options)

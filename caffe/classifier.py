@@ -1,14 +1,14 @@
 """Classification of whole images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from torchcaffe.formats.blobs import Array
-from torchcaffe.formats.files import FilePath
 
 from . import io
 from ._images import Sizes, crop_at, margins
+from ._net import FileName
 from ._preprocessing_net import PreprocessingNet
 
 __all__ = ["Classifier"]
@@ -22,15 +22,19 @@ class Classifier(PreprocessingNet):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath | None,
+        model_file: FileName,
+        pretrained_file: FileName | None,
         image_dims: Sizes | None = None,
         mean: Array | None = None,
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
+        *,
+        gpu: bool | None = None,
+        fork_options: Iterable[str] = (),
     ) -> None:
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        steps = mean, input_scale, raw_scale, channel_swap
+        super().__init__(model_file, pretrained_file, *steps, gpu, fork_options)
         self.crop_dims = np.array(self._input_shape[2:])
         self.image_dims = (
             self.crop_dims if image_dims is None or not len(image_dims) else image_dims

@@ -11,6 +11,7 @@ from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.files import FilePath
 
 from . import io
+from ._net import FileName
 from ._preprocessing_net import PreprocessingNet
 
 __all__ = ["Detector"]
@@ -29,15 +30,19 @@ class Detector(PreprocessingNet):
 
     def __init__(
         self,
-        model_file: FilePath,
-        pretrained_file: FilePath | None,
+        model_file: FileName,
+        pretrained_file: FileName | None,
         mean: Array | None = None,
         input_scale: float | None = None,
         raw_scale: float | None = None,
         channel_swap: Sequence[int] | None = None,
         context_pad: int | None = None,
+        *,
+        gpu: bool | None = None,
+        fork_options: Iterable[str] = (),
     ) -> None:
-        super().__init__(model_file, pretrained_file, mean, input_scale, raw_scale, channel_swap)
+        steps = mean, input_scale, raw_scale, channel_swap
+        super().__init__(model_file, pretrained_file, *steps, gpu, fork_options)
         self.configure_crop(context_pad)
 
     def detect_windows(

@@ -1,5 +1,8 @@
 """The buffer behind a blob's data or diff."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,6 +29,15 @@ class Memory:
         self._latest: Tensor | None = None  # when pinned, a view of the buffer
         self._mirror: Tensor | None = None
         self._mirror_is_ahead, self._mirror_is_behind = False, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._catch_up()
+        state = vars(Memory(self.capacity, self.dtype, self.device))
+        if self._buffer is not None:
+            state["_buffer"] = state["_latest"] = _ByValue(self._buffer)
+        elif self._latest is not None:
+            state["_latest"] = _ByValue(self._latest)
+        return state
 
     @property
     def allocated(self) -> bool:
@@ -54,6 +66,13 @@ class Memory:
     def on_host(self, shape: Shape) -> Tensor:
         """A writable view on the CPU."""
         return self.pin(shape) if self.device.type == "cpu" else self.mirror(shape)
+
+    def offset_on_host(self, address: int) -> int | None:
+        """How many bytes into what `on_host` views that address lies, if it lies there."""
+        host = self._buffer if self.device.type == "cpu" else self._mirror
+        if host is not None and 0 <= address - host.data_ptr() < host.nbytes:
+            return address - host.data_ptr()
+        return None
 
     def mirror(self, shape: Shape) -> Tensor:
         with torch.inference_mode(False):
@@ -105,3 +124,27 @@ class Memory:
             self._latest = values if values.dtype == self.dtype else values.to(self.dtype)
         else:
             self.writable(values.shape).copy_(values)
+
+
+@dataclass
+class _ByValue:
+    """Pickles as a copy of the tensor.
+
+    `multiprocessing` would move a tensor into memory that both processes share, and so pull it
+    from under its NumPy views.
+    """
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self.tensor
+        raw = None if tensor.is_meta else tensor.cpu().flatten().contiguous().view(torch.uint8)
+        values = None if raw is None else raw.numpy()
+        return _rebuild, (values, tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+def _rebuild(raw: Any, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        if raw is None or not raw.size:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return torch.tensor(raw, device=device).view(dtype).view(shape)

@@ -13,8 +13,6 @@ class NumpyBlob:
     On a GPU they view a copy on the host, which is brought up to date when they are asked for.
     """
 
-    __slots__ = ("_blob",)
-
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
 

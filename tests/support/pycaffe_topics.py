@@ -307,7 +307,7 @@ def net_members(folder):
     loader.load_hdf5(str(saved))
     yield "hdf5", [saved.read_bytes()[:4], loader.params["h"][0].data.copy()]
     weights = str(folder / "batches.h5")
-    calls = [(path,), (path, weights), (path, "TEST"), (None, caffe.TEST), (path, 1.0)]
+    calls = [(path, "TEST"), (None, caffe.TEST), (path, 1.0)]
     yield "constructors", [error_of(caffe.Net, *arguments) for arguments in calls]
     yield "share with a file", error_of(net.share_with, weights)
 

@@ -27,6 +27,7 @@ from ..layers.python import refusal
 from ..layers.registry import find_variant
 from ..layers.sources import DataStandIn
 from ..shapes import Shape, check_blob_shape, count, show
+from .early_blobs import EarlyBlobs
 from .nodes import AUTOMATIC, Graph, GraphBlob, Node
 from .params import ParamTable
 from .splits import insert_splits
@@ -48,18 +49,21 @@ def resolve(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     stored_shapes: StoredShapes | None = None,
     make_layer: LayerMaker | None = None,
+    early_blobs: EarlyBlobs | None = None,
 ) -> Graph:
     """Resolve as much of a net as can be. Call `check` on the result before running it.
 
     With `stored_shapes`, layers whose bottoms have unknown shapes get their parameters from those.
-    `make_layer` is asked for each layer before the registry is.
+    `make_layer` is asked for each layer before the registry is. `early_blobs` collects the blobs
+    that Python layers have seen.
     """
     if not isinstance(definition, Definition):
         definition = read_definition(definition)
     state = State.of(definition.message, phase, level, stages)
     nodes = insert_splits(_select(definition, state))
     given = {name: _as_shape(name, sizes) for name, sizes in (input_shapes or {}).items()}
-    builder = _Builder(definition, given, stored_shapes, make_layer)
+    early_blobs = EarlyBlobs() if early_blobs is None else early_blobs
+    builder = _Builder(definition, given, stored_shapes, make_layer, early_blobs)
     for node in nodes:
         if not node.message.HasField("phase"):
             node.message.phase = state.phase
@@ -103,13 +107,14 @@ class _Builder:
         input_shapes: Mapping[str, Shape],
         stored_shapes: StoredShapes | None,
         make_layer: LayerMaker | None,
+        early_blobs: EarlyBlobs,
     ) -> None:
         self.blobs: list[GraphBlob] = []
         self.unread: dict[str, GraphBlob] = {}
         self._by_name: dict[str, GraphBlob] = {}
         self.input_shapes = dict(input_shapes)
         self._stored_shapes = stored_shapes
-        self._make_layer = make_layer
+        self._make_layer, self._early_blobs = make_layer, early_blobs
         self._params, self._unknown_bottoms = ParamTable(), 0
         self._has_unknown_field = {field.layer for field in definition.unknown} - {None}
         self._has_unknown_type = {f.layer for f in definition.unknown if f.path == ("type",)}
@@ -126,6 +131,7 @@ class _Builder:
                 return  # that field may change its shapes
             node.layer = made or kind(node.message)
             self._check_connections(node)
+            self._early_blobs.add(node)
             if isinstance(node.layer, Source):
                 self._shape_source(node, node.layer)
             elif None not in shapes:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, SupportsIndex
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -18,32 +18,7 @@ from .base import MANY, Context, Layer, Param
 from .function import LayerFunction
 from .registry import find_layer_type, find_variant
 from .tracing import is_exporting
-
-
-class BlobVec(list[NumpyBlob]):
-    def add_blob(self, *sizes: SupportsIndex) -> None:
-        """In `setup`, add a parameter of that shape."""
-        self.append(NumpyBlob(Blob(*sizes)))
-
-
-class UserLayer:
-    """pycaffe's Layer. A subclass has `setup(bottom, top)`, `reshape(bottom, top)`,
-    `forward(bottom, top)` and `backward(top, propagate_down, bottom)`.
-    """
-
-    type = "Python"
-    blobs: BlobVec
-    param_str: str
-    phase: int
-
-    def __init__(self, param: Message = None) -> None:
-        self.blobs = BlobVec()
-
-    def setup(self, bottom: Sequence[NumpyBlob], top: Sequence[NumpyBlob]) -> None:
-        pass
-
-    def reshape(self, bottom: Sequence[NumpyBlob], top: Sequence[NumpyBlob]) -> None:
-        pass
+from .user_layer import BlobVec, FixedBlobVec, LayerPhase, UserLayer
 
 
 @dataclass(frozen=True)
@@ -59,7 +34,7 @@ class _AsSetUp(Filler):
 class PythonLayer(Layer):
     """Holds the user's object as `instance`, and the blobs that it sees.
 
-    A Net points those at its own. For autograd, values are copied in and out.
+    In a Net those are the net's own. For autograd, values are copied in and out.
     """
 
     type = "Python"
@@ -71,20 +46,34 @@ class PythonLayer(Layer):
         settings = spec.python_param
         self.module, self.layer = settings.module, settings.layer
         self.instance = _find_class(self.module, self.layer)(spec)
-        self.instance.blobs = BlobVec()
-        self.instance.param_str, self.instance.phase = settings.param_str, spec.phase
-        self.bottoms = [NumpyBlob(Blob(0)) for _ in spec.bottom]
-        self.tops = [
-            self.bottoms[index] if name in spec.bottom[index : index + 1] else NumpyBlob(Blob(0))
-            for index, name in enumerate(spec.top)
-        ]
+        self.instance.param_str = self.instance.param_str_ = settings.param_str
+        self.instance.phase = LayerPhase(spec.phase)
         self._forwards = 0
+
+    def connect(
+        self, bottoms: list[Blob], tops: list[Blob], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """Called before `setup`, with its blobs, and the kind of parameters to make."""
+        seen = {blob: NumpyBlob(blob) for blob in (*bottoms, *tops)}
+        self.bottoms, self.tops = ([seen[blob] for blob in side] for side in (bottoms, tops))
+        self.instance._wired_blobs = list(seen.values())
+        params: BlobVec = self.instance.blobs
+        params._dtype, params._device = dtype, device
+
+    def call(self, method: str) -> None:
+        """As in Caffe, each call gets lists of its own."""
+        getattr(self.instance, method)(list(self.bottoms), list(self.tops))
+
+    def call_backward(self, propagate_down: Sequence[bool]) -> None:
+        backward = self.instance.backward  # type: ignore[attr-defined]
+        backward(list(self.tops), list(propagate_down), list(self.bottoms))
 
     def setup(self, *bottoms: Shape) -> list[Param]:
         for blob, shape in zip(self.bottoms, bottoms, strict=True):
             blob.reshape(*shape)
-        self.instance.setup(self.bottoms, self.tops)
-        self.instance.reshape(self.bottoms, self.tops)
+        self.call("setup")
+        self.call("reshape")
+        vars(self.instance)["blobs"] = FixedBlobVec(self.instance.blobs)
         return [
             Param(f"blob{index}", blob._blob.shape, _AsSetUp(values=blob._blob.data))
             for index, blob in enumerate(self.instance.blobs)
@@ -101,12 +90,12 @@ class PythonLayer(Layer):
         return run(ctx, inputs)
 
     def _run(self, ctx: Context, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        self.instance.phase = int(not ctx.training)
+        self.instance.phase = LayerPhase(not ctx.training)
         for blob, values in zip(self._inputs, inputs, strict=True):
             blob.reshape(*values.shape)
             blob._blob.data = values
-        self.instance.reshape(self.bottoms, self.tops)
-        self.instance.forward(self.bottoms, self.tops)
+        self.call("reshape")
+        self.call("forward")
         # A layer may keep statistics in its parameters.
         for blob, values in zip(self.instance.blobs, inputs[len(self.bottoms) :], strict=True):
             if not torch.equal(blob._blob.data, values.to(blob._blob.data)):
@@ -127,7 +116,7 @@ class PythonLayer(Layer):
             blob._blob.diff.zero_()
         for top, diff in zip(self.tops, top_diffs, strict=True):
             top._blob.diff = diff
-        self.instance.backward(self.tops, list(ctx.needs[: len(self.bottoms)]), self.bottoms)
+        self.call_backward(ctx.needs[: len(self.bottoms)])
         pairs = zip(self._inputs, ctx.inputs, strict=True)
         return [blob._blob.diff.to(like, copy=True) for blob, like in pairs]
 
@@ -137,8 +126,13 @@ class PythonLayer(Layer):
 
 
 def python_layer(spec: Message, allowed: bool, replaced: Collection[str]) -> Layer | None:
-    """The layer, if it is a Python one that no registered type or set of inputs stands in for."""
-    if spec.type != "Python" or find_layer_type("Python") or find_variant(spec):
+    """The layer, if it is a Python one that no registered type or set of inputs stands in for.
+
+    A built-in stand-in gives way to the project's own module, if that may run.
+    """
+    if spec.type != "Python" or find_layer_type("Python"):
+        return None
+    if find_variant(spec) and not (allowed and _has_own_module(spec.python_param.module)):
         return None
     if not spec.bottom and spec.top and all(top in replaced for top in spec.top):
         return None
@@ -154,17 +148,35 @@ def refusal(spec: Message) -> str:
     )
 
 
-def _find_class(module: str, name: str) -> Any:
-    if not (module and name) or module.startswith("."):
-        raise DefinitionError("give python_param a module and a layer")
+def _has_own_module(module: str) -> bool:
     try:
-        found = import_module(module)
+        return _import_if_present(module) is not None
+    except ImportError as error:
+        raise type(error)(
+            f"the project's own {module!r} cannot be imported: {error}. Mend that, or take its "
+            "folder off PYTHONPATH to run the built-in layer, with its default settings",
+            name=error.name,
+        ) from error
+
+
+def _import_if_present(module: str) -> ModuleType | None:
+    try:
+        return import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and lacks something itself
-        raise DefinitionError(
-            f"there is no module {module!r}; put its folder on PYTHONPATH"
-        ) from None
+        return None
+
+
+def _find_class(module: str, name: str) -> type[UserLayer]:
+    if not (module and name) or module.startswith("."):
+        raise DefinitionError("give python_param a module and a layer")
+    found = _import_if_present(module)
+    if found is None:
+        raise DefinitionError(f"there is no module {module!r}; put its folder on PYTHONPATH")
     if not hasattr(found, name):
         raise DefinitionError(f"module {module!r} has no {name!r}{did_you_mean(name, dir(found))}")
-    return getattr(found, name)
+    kind = getattr(found, name)
+    if not (isinstance(kind, type) and issubclass(kind, UserLayer)):
+        raise DefinitionError(f"{module}.{name} must be a subclass of caffe.Layer")
+    return kind

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..blob import Blob
 from ..errors import ShapeError, UsageError
+from ..fixed import FixedList
 from ..graph import Node
 from ..graph.backward import BackwardPlan
 from ..layers import Context, Source
@@ -27,11 +28,11 @@ class NetLayer:
         tops: list[Blob],
         blobs: list[Blob],
     ) -> None:
-        self.name, self.type, self.blobs = node.name, node.type, blobs
+        self.name, self.type, self.blobs = node.name, node.type, FixedList(blobs)
         self.needs_backward = plan.runs
         self._node, self._plan, self._layer = node, plan, node.layer
         self._bottoms, self._tops, self._inputs = bottoms, tops, [*bottoms, *blobs]
-        self._training = training if node.training is None else node.training
+        self._set_training(training)
         self._needs = self._diffs_to_write()
         self._keeps_bottoms = () if self._layer.reads_own_overwrite else node.in_place
         keeps_first = plan.runs and self._layer.reads_inputs and 0 in self._keeps_bottoms
@@ -51,6 +52,9 @@ class NetLayer:
 
     def __repr__(self) -> str:
         return f"<{self._node.label}>"
+
+    def _set_training(self, training: bool) -> None:
+        self._training = training if self._node.training is None else self._node.training
 
     def _mix_precision(self, dtype: torch.dtype) -> None:
         """Compute in that type if this layer is one matrix product. Its blobs keep theirs."""
@@ -131,7 +135,7 @@ class NetLayer:
 
     def _fill(self, layer: Source, constants: bool) -> None:
         for top, filler in zip(self._tops, layer.fillers, strict=False):
-            if constants or filler.type != "constant":
+            if filler.type != "constant" or (constants and not top._data.allocated):
                 values = torch.empty(top.shape, dtype=top.dtype, device=top.device)
                 top._data.write(filler.fill(values))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..allocator import SizeWatch
 from ..blob import Blob, to_tensor
-from ..data.feed import Reader
+from ..data.feed import Feed, Reader
 from ..data.memory_layer import MemoryData
 from ..data.opening import open_layer
 from ..devices import Device, exact, usable_device
@@ -22,25 +22,28 @@ from ..errors import (
     quoted,
     warn,
 )
+from ..fixed import FixedAttributes, FixedDict, FixedList
 from ..formats import StoredWeights, write_weights
 from ..formats.files import FilePath, needed_by
 from ..formats.schema import Message
 from ..graph import DefinitionLike, Phase, resolve
 from ..graph.backward import plan_backward
 from ..graph.dialects import settle
+from ..graph.early_blobs import EarlyBlobs
 from ..graph.weights import WeightsLike, stored_values
 from ..layers import Layer
 from ..layers.python import PythonLayer, python_layer
 from . import debug_info
 from .layer import NetLayer
 from .parameters import Parameters
+from .pickling import make_picklable
 from .python_layer import PythonNetLayer
 
 Callback = Callable[[int], object]
 LayerKey = str | int
 
 
-class Net:
+class Net(FixedAttributes):
     """A net with Caffe's blobs and Caffe's backward pass, on torch tensors.
 
     Layers that `weights` does not cover start from their fillers, with a warning, or with
@@ -49,6 +52,8 @@ class Net:
     `mixed_precision` runs convolutions and inner products in bfloat16. `allow_python` lets
     Python layers be imported and run.
     """
+
+    _fixed = ("blobs", "params", "learnable_params", "layers", "phase", "device", "dtype")
 
     def __init__(
         self,
@@ -80,6 +85,7 @@ class Net:
             with needed_by(f"layer {spec.name!r} of {definition.source}"):
                 return open_layer(spec, reader, input_shapes or ())
 
+        early_blobs = EarlyBlobs(dtype, self.device)
         graph = resolve(
             definition,
             phase=phase,
@@ -87,6 +93,7 @@ class Net:
             stages=stages,
             input_shapes=input_shapes,
             make_layer=make_layer,
+            early_blobs=early_blobs,
         )
         graph.check()
         self._graph = graph
@@ -108,24 +115,39 @@ class Net:
         stored = stored_values(graph, weights, strict)
         del weights
         self._parameters = Parameters(graph, stored, dtype, self.device, adopt)
-        self._build()
-        self.layer_dict = {layer.name: layer for layer in self.layers}
-        self.params = {layer.name: layer.blobs for layer in self.layers if layer.blobs}
-        self.learnable_params = [blobs[0] for blobs in self._parameters.values()]
+        self._build(early_blobs)
+        self.layer_dict = FixedDict((layer.name, layer) for layer in self.layers)
+        self.params = FixedDict((layer.name, layer.blobs) for layer in self.layers if layer.blobs)
+        self.learnable_params = FixedList(blobs[0] for blobs in self._parameters.values())
         for layer in self.layers if mixed_precision else ():
             layer._mix_precision(torch.bfloat16)
         self._warn_of_lost_gradients()
 
-    def _build(self) -> None:
+    def _build(self, early_blobs: EarlyBlobs) -> None:
         graph = self._graph
-        blobs = {blob: Blob(0, dtype=self.dtype, device=self.device) for blob in graph.blobs}
-        self.blobs = {blob.name: values for blob, values in blobs.items()}
-        self.layers: list[NetLayer] = []
+        blobs = {
+            blob: early_blobs.get(blob) or Blob(0, dtype=self.dtype, device=self.device)
+            for blob in graph.blobs
+        }
+        self.blobs = FixedDict((blob.name, values) for blob, values in blobs.items())
+        layers: list[NetLayer] = []
         for node, plan in plan_backward(graph).items():
             params = self._parameters.of_node[node]
             bottoms, tops = [blobs[b] for b in node.bottoms], [blobs[top] for top in node.tops]
             kind = PythonNetLayer if isinstance(node.layer, PythonLayer) else NetLayer
-            self.layers.append(kind(node, plan, graph.state.training, bottoms, tops, params))
+            layers.append(kind(node, plan, graph.state.training, bottoms, tops, params))
+        self.layers = FixedList(layers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        for node in self._graph.nodes:
+            if isinstance(node.layer, Feed):
+                raise UsageError(
+                    f"{self._graph.definition.source}: {node.label}: a net that reads files "
+                    "cannot be pickled or copied; save its weights and build it anew, or turn "
+                    "this layer's tops into inputs with input_shapes"
+                )
+        make_picklable(node.message for node in self._graph.nodes)
+        return vars(self)
 
     def __repr__(self) -> str:
         return f"<Net {self.name!r}, {self.phase}: {len(self.layers)} layers on {self.device}>"
@@ -148,7 +170,10 @@ class Net:
         first, last = self._position(start, 0), self._position(end, -1)
         self._check_order(first, last, "forward")
         for name, values in self._tensors(inputs, named).items():
-            self.blobs[name].reshape(values.shape)
+            try:
+                self.blobs[name].reshape(values.shape)
+            except ShapeError as error:
+                raise ShapeError(f"the data of {name!r}: {error}") from None
             self.blobs[name].data = values
         self._run_forward(first, last)
         names = self.outputs if end is None else [top.name for top in self._graph.nodes[last].tops]
@@ -220,13 +245,14 @@ class Net:
         self._loss_terms = []
         if self.device.type == "cpu":
             self._sizes.note([self.blobs[name].shape for name in self.inputs])
-        for index in range(first, last + 1):
-            layer = self.layers[index]
-            _notify(self._before_forward, index)
-            self._loss_terms += self._call(layer, layer._forward)
-            if self.debug_info:
-                debug_info.log_forward(layer)
-            _notify(self._after_forward, index)
+        with exact(self.device):
+            for index in range(first, last + 1):
+                layer = self.layers[index]
+                _notify(self._before_forward, index)
+                self._loss_terms += self._call(layer, layer._forward)
+                if self.debug_info:
+                    debug_info.log_forward(layer)
+                _notify(self._after_forward, index)
 
     @torch.no_grad()
     def _run_backward(self, first: int, last: int) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 
 import torch
 from torch import Tensor
@@ -91,7 +92,7 @@ def is_proposal_layer(spec: Message) -> bool:
 
 @register_variant("Python", is_proposal_layer)
 class PythonProposal(Proposal):
-    """Faster R-CNN's `rpn.proposal_layer`, with its default configuration. Nothing is imported."""
+    """Faster R-CNN's `rpn.proposal_layer`, with its defaults, unless the project's own may run."""
 
     def __init__(self, spec: Message) -> None:
         settings = _read_param_str(spec.python_param.param_str)
@@ -103,6 +104,16 @@ class PythonProposal(Proposal):
         self._tops, self._first_rows = len(spec.top), 1
         ratios, scales = settings.get("ratios", (0.5, 1, 2)), settings.get("scales", (8, 16, 32))
         self._anchors = _anchors(16, ratios, scales, round)  # NumPy's halves go to even too
+
+    def caution(self, *bottoms: Shape) -> str | None:
+        package = PathFinder.find_spec("rpn")  # which imports nothing
+        folders = list(package.submodule_search_locations or ()) if package else []
+        if (own := PathFinder.find_spec("proposal_layer", folders)) is None:
+            return None
+        return (
+            "the built-in layer runs, with Faster R-CNN's default settings. To run "
+            f"{own.origin} instead, pass allow_python=True, or --allow-python"
+        )
 
     def _without_small(self, boxes: Tensor, scores: Tensor, info: Tensor) -> tuple[Tensor, Tensor]:
         large = self._is_large(boxes, info[2])
