@@ -148,16 +148,44 @@ def values_of(net, kind="data"):
 @pytest.mark.parametrize("diff", [False, True])
 @pytest.mark.parametrize("hdf5", [False, True])
 def test_round_trip_whatever_the_name(tmp_path, hdf5, diff):
-    definition, path = (
-        define(*SAVED, fc("c", "d", name="c/d"), fc("d", "e", name="/e//é")),
-        tmp_path / "w",
-    )
+    names = ("d", "é e") if hdf5 else ("c/d", "/e//é")
+    definition = define(*SAVED, fc("c", "d", name=names[0]), fc("d", "e", name=names[1]))
+    path = tmp_path / "w"
     net = filled_net(definition)
     net.save(path, diff=diff, hdf5=hdf5)
     assert h5py.is_hdf5(path) == hdf5
     loaded = torchcaffe.Net(definition, path, strict=True)
     assert values_of(loaded) == values_of(net)
-    assert (values_of(loaded, "diff") == values_of(net, "diff")) == diff
+    assert (values_of(loaded, "diff") == values_of(net, "diff")) == (diff and not hdf5)
+
+
+def test_diffs_in_hdf5_are_written_but_as_in_caffe_never_loaded(tmp_path):
+    net = filled_net(definition := define(inputs(x=(1, 2)), fc()))
+    net.save(tmp_path / "w.h5", diff=True)
+    with h5py.File(tmp_path / "w.h5") as file:
+        assert file["diff/y/1"][:].tolist() == net.params["y"][1].diff.tolist()
+    other = torchcaffe.Net(definition)
+    other.params["y"][1].diff.fill_(3)
+    other.copy_from(tmp_path / "w.h5")
+    assert other.params["y"][1].diff.tolist() == [3, 3]
+
+
+def test_nested_hdf5_groups_are_read_as_a_name_with_slashes(tmp_path):
+    with h5py.File(tmp_path / "w.h5", "w") as file:
+        file["data/fire/bias/0"] = VALUES
+    net = torchcaffe.Net(define(inputs(x=(1, 3)), layer("Bias", name="fire/bias")))
+    net.copy_from(tmp_path / "w.h5", strict=True)
+    assert net.params["fire/bias"][0].data.tolist() == VALUES
+
+
+@pytest.mark.parametrize("name", ["copy.caffemodel", "copy.h5"])
+def test_names_of_weights_keep_bytes_that_are_not_utf8(tmp_path, name):
+    names = ["卷积".encode("gbk"), "池化".encode("gbk")]
+    layers = (field(100, field(1, name) + field(7, SHAPE + PACKED)) for name in names)
+    (tmp_path / "w").write_bytes(b"".join(layers))
+    formats.write_weights(tmp_path / name, formats.read_weights(tmp_path / "w"))
+    formats.write_weights(tmp_path / "back", formats.read_weights(tmp_path / name))
+    assert all(field(1, name) in (tmp_path / "back").read_bytes() for name in names)
 
 
 @needs_caffe
@@ -196,7 +224,7 @@ def test_we_load_what_real_caffe_saves_and_save_the_same(tmp_path, name):
     assert outline(tmp_path / f"ours-{name}") == outline(tmp_path / name)
 
 
-@pytest.mark.parametrize("names", [("a", "a"), ("a", "a/0"), ("a", ""), ("a/b", "a//b")])
+@pytest.mark.parametrize("names", [("a", "a"), ("a", "b/c"), ("a", ""), ("a", "."), ("/a", "b")])
 def test_names_that_hdf5_cannot_hold(tmp_path, names):
     net = torchcaffe.Net(
         define(inputs(x=(1, 2)), fc("x", "h", name=names[0]), fc("h", name=names[1]))
@@ -255,6 +283,60 @@ def test_prototxt_as_people_save_it(tmp_path, content):
     path = tmp_path / "réseau final.prototxt"
     path.write_bytes(content)
     assert formats.read_definition(path).message == define(CLEAN).message
+
+
+SPELLINGS = {
+    b"power: 2 shift: - 1.5": (2, -1.5),
+    b"power: - # r\xe9el\n\t 2 shift: -\n1.5f": (-2, -1.5),
+    b"power: 2 # was\r shift: 7\n": (2, 0),
+    b"power: 2\r shift: 7 # - \r\n": (2, 7),
+}
+
+
+def spelled(folder, settings):
+    head = inputs(x=(1,)) + 'layer { name: "a - b" type: "Power" bottom: "x" top: "y" '
+    (folder / "net").write_bytes(head.encode() + b"power_param { " + settings + b" } }")
+    return folder / "net"
+
+
+@pytest.mark.parametrize(("settings", "values"), SPELLINGS.items())
+def test_signs_and_carriage_returns_are_read_as_in_caffe(tmp_path, settings, values):
+    power = formats.read_definition(spelled(tmp_path, settings)).message.layer[1]
+    assert (power.name, power.power_param.power, power.power_param.shift) == ("a - b", *values)
+
+
+@needs_caffe
+@pytest.mark.parametrize(("settings", "values"), SPELLINGS.items())
+def test_caffe_reads_those_spellings_so(tmp_path, settings, values):
+    tool = CAFFE / "bin/upgrade_net_proto_text"
+    subprocess.run(
+        [tool, spelled(tmp_path, settings), tmp_path / "new"], capture_output=True, check=True
+    )
+    power = formats.read_definition(tmp_path / "new").message.layer[1].power_param
+    assert (power.power, power.shift) == values
+
+
+@pytest.mark.parametrize("blank", ["${SHIFT}", "$SHIFT", "{{ shift }}", "%(shift)s", "%d", "@S@"])
+def test_a_template_is_called_one(tmp_path, blank):
+    formats.read_definition(spelled(tmp_path, f"# {blank}\n".encode()))
+    with pytest.raises(FormatError, match="net:3: this is a template") as caught:
+        formats.read_definition(spelled(tmp_path, f"\nshift: {blank}".encode()))
+    assert blank in str(caught.value)
+
+
+def test_a_path_from_a_template_is_called_one(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"template, fill in \$\{ROOT\}"):
+        torchcaffe.Solver(write(tmp_path, 'net: "${ROOT}/net.prototxt"'))
+
+
+def test_a_name_or_path_that_is_not_utf8_is_refused_rather_than_changed(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(CLEAN.replace('"y"', '"tête"').encode("latin-1"))
+    with pytest.raises(FormatError, match="file:2: .*not in UTF-8"):
+        formats.read_definition(path)
+    path.write_bytes(f'net_param {{ {CLEAN} }} snapshot_prefix: "模型"'.encode("gbk"))
+    with pytest.raises(FormatError, match="file:3: .*not in UTF-8"):
+        torchcaffe.Solver(path)
 
 
 def test_written_prototxt_keeps_names_as_text(tmp_path):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import torchcaffe
-from torchcaffe import converters, limits
+from torchcaffe import converters, formats, limits
+from torchcaffe.formats.solver_state import read_solver_state
 
 from .support.nets import conv, fc, inputs, layer, residual_net, write
 from .support.recording import relative_error
@@ -52,6 +53,14 @@ def test_what_is_past_a_limit_is_refused_before_allocating(tmp_path):
     assert done.returncode == 0, done.stderr
     for words, error in zip(cases.values(), done.stderr.split("error: ")[1:], strict=True):
         assert words in error
+
+
+@pytest.mark.parametrize("read", [formats.read_weights, formats.read_blob, read_solver_state])
+def test_a_binary_file_past_2_gb_is_not_read(read, scratch):
+    with (scratch / "sparse").open("wb") as file:
+        file.truncate(limits.MAX_MESSAGE_BYTES + 1)
+    with pytest.raises(torchcaffe.FormatError, match="sparse: it is past the limit of 2 GB"):
+        read(scratch / "sparse")
 
 
 def test_a_net_deeper_than_the_recursion_limit(tmp_path):

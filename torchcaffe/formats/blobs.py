@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,11 +9,11 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import ArrayLike, NDArray
 
-from ..errors import FormatError
-from ..limits import MAX_AXES
+from ..errors import FormatError, UsageError
+from ..limits import MAX_AXES, MAX_MESSAGE_BYTES
 from ..shapes import Shape, count, show
 from . import schema
-from .files import FilePath, failed_download, replacing
+from .files import FilePath, failed_download, read_message, replacing
 from .framing import Chunks, framed
 from .schema import Message
 
@@ -122,7 +121,10 @@ def to_bytes(blob: StoredBlob) -> bytes:
 
 def read_blob(path: FilePath) -> Array:
     """Read a BlobProto file (.binaryproto), in the shape that it states."""
-    content = Path(path).read_bytes()
+    try:
+        content = read_message(path)
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
     try:
         return from_bytes(content).data.copy()
     except FormatError as error:
@@ -133,8 +135,11 @@ def read_blob(path: FilePath) -> Array:
 def write_blob(path: FilePath, values: ArrayLike) -> None:
     """Write a BlobProto file of floats. Four axes get the legacy fields, as mean files have."""
     data = np.asarray(values, np.float32)
-    with replacing(path) as temporary:
-        temporary.write_bytes(to_bytes(StoredBlob(data, legacy=data.ndim == 4)))
+    chunks = encode(StoredBlob(data, legacy=data.ndim == 4))
+    if sum(map(len, chunks)) > MAX_MESSAGE_BYTES:
+        raise UsageError(f"{path}: a BlobProto holds at most 2 GB; save a .npy file")
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(chunks)
 
 
 def _values(message: Message, field: str) -> Array:

@@ -10,15 +10,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ..errors import FormatError, UsageError
+from ..limits import MAX_MESSAGE_BYTES
 from . import blobs, schema
-from .files import FilePath, failed_download, is_binary, replacing
+from .files import FilePath, check_message_size, failed_download, is_binary, replacing
 from .framing import Chunks, Field, fields, framed
 from .schema import Message
-from .stored import StoredLayer, StoredWeights
+from .stored import StoredLayer, StoredWeights, decode_name, encode_name
 
-MAX_BYTES = 2**31 - 1
+MAX_BYTES = MAX_MESSAGE_BYTES
 
-# Field numbers: a net's name, its V1 layers and its layers; a layer's blobs.
+# Field numbers: a net's or layer's name, a net's V1 layers and its layers; a layer's blobs.
 _NAME, _V1_LAYER, _LAYER, _BLOBS = 1, 2, 100, 7
 _LAYER_MESSAGES = {_V1_LAYER: "V1LayerParameter", _LAYER: "LayerParameter"}
 _LARGE, _FEW_FIELDS = 2**20, 16
@@ -28,7 +29,8 @@ def read(path: FilePath) -> StoredWeights:
     name, layers, old_syntax = b"", [], False
     try:
         with Path(path).open("rb") as file:
-            for field in fields(file, 0, file.seek(0, io.SEEK_END)):
+            check_message_size(size := file.seek(0, io.SEEK_END))
+            for field in fields(file, 0, size):
                 if field.number == _NAME and not field.is_delimited:
                     raise DecodeError("a solver state or a blob")
                 if field.number == _NAME:
@@ -42,11 +44,11 @@ def read(path: FilePath) -> StoredWeights:
         raise FormatError(f"{path}: {error}") from None
     if not layers:
         raise _not_weights(path)
-    return StoredWeights(layers, name.decode(errors="replace"), str(path), old_syntax=old_syntax)
+    return StoredWeights(layers, decode_name(name), str(path), old_syntax=old_syntax)
 
 
 def write(path: FilePath, weights: StoredWeights) -> None:
-    chunks = framed(_NAME, [weights.name.encode()])
+    chunks = framed(_NAME, [encode_name(weights.name)])
     for layer in weights.layers:
         chunks += framed(_LAYER, _encode_layer(layer))
     if sum(map(len, chunks)) > MAX_BYTES:
@@ -89,14 +91,14 @@ def _read_large_layer(file: BinaryIO, layer: Field, kind: str) -> StoredLayer | 
                 arrays.append(blobs.decode(schema.weights().BlobProto.FromString(rest), data))
             except FormatError:
                 return None
-    return StoredLayer(name.decode(errors="replace"), dict(enumerate(arrays))) if arrays else None
+    return StoredLayer(decode_name(name), dict(enumerate(arrays))) if arrays else None
 
 
 def _encode_layer(layer: StoredLayer) -> Chunks:
     message = schema.to_bvlc(layer.message or schema.bvlc().LayerParameter())
     message.ClearField("blobs")
-    message.name = layer.name
-    chunks: Chunks = [message.SerializePartialToString()]
+    message.ClearField("name")
+    chunks = [*framed(_NAME, [encode_name(layer.name)]), message.SerializePartialToString()]
     for index in range(len(layer.blobs)):
         chunks += framed(_BLOBS, blobs.encode(layer.blobs[index]))
     return chunks
@@ -105,7 +107,7 @@ def _encode_layer(layer: StoredLayer) -> Chunks:
 def _decode_layer(message: Message) -> StoredLayer:
     if "layer" in message.DESCRIPTOR.fields_by_name and message.HasField("layer"):
         message = message.layer  # V0
-    name = message.name.decode(errors="replace")
+    name = decode_name(message.name)
     try:
         return StoredLayer(name, dict(enumerate(map(blobs.decode, message.blobs))))
     except FormatError as error:

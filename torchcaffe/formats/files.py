@@ -12,9 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import CaffeError, FormatError, UsageError
-from ..limits import MAX_TEXT_BYTES
+from ..limits import MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
 
 FilePath = str | os.PathLike[str]
+
+# What a script was meant to fill in: ${NAME}, $NAME, {{ name }}, {% if %}, %(name)s, %d, @NAME@.
+PLACEHOLDER = r"\$\{[^{}\n]{0,80}\}|\$\w+|\{\{[^{}\n]{1,80}\}\}|\{%|%\(\w+\)\w|%[sdfg]\b|@\w+@"
 
 
 def read_text(path: FilePath) -> str:
@@ -29,8 +32,23 @@ def read_text(path: FilePath) -> str:
 
 def read_prototxt(path: FilePath) -> str:
     """A net's or a solver's text. Of a file past the limit, only enough to tell that is read."""
-    with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+    # Bytes that are not UTF-8 are kept for the parser, which allows them in comments only.
+    with Path(path).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         return file.read(MAX_TEXT_BYTES + 1)
+
+
+def read_message(path: FilePath) -> bytes:
+    """The bytes of a binary message. Errors leave it to the caller to name the file."""
+    with Path(path).open("rb") as file:
+        check_message_size(os.fstat(file.fileno()).st_size)
+        content = file.read(-1 if Path(path).is_file() else MAX_MESSAGE_BYTES + 1)
+    check_message_size(len(content))
+    return content
+
+
+def check_message_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise FormatError("it is past the limit of 2 GB for Caffe's binary files; check the path")
 
 
 def require_file(path: FilePath, place: str = "") -> None:
@@ -42,7 +60,9 @@ def require_file(path: FilePath, place: str = "") -> None:
 def missing_file(path: FilePath, place: str = "") -> FileNotFoundError:
     """For a path that another file names, which users expect to start from that file's folder."""
     notes = [place] if place else []
-    if not Path(path).is_absolute():
+    if found := re.search(PLACEHOLDER, str(path)):
+        notes.append(f"if that file is a template, fill in {found[0]}")
+    elif not Path(path).is_absolute():
         notes.append("as in Caffe, the path starts from the working directory")
     reason = os.strerror(errno.ENOENT) + (f" ({'; '.join(notes)})" if notes else "")
     return FileNotFoundError(errno.ENOENT, reason, str(path))

@@ -1,10 +1,9 @@
-"""HDF5 weights: /data/<layer>/<index>, and /diff likewise. A '/' in a name nests groups."""
+"""HDF5 weights: /data/<layer>/<index>. A /diff like it may be written; Caffe never reads that."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import h5py
 
@@ -12,9 +11,7 @@ from ..errors import FormatError, UsageError, quoted
 from ..limits import MAX_PARAMETERS
 from .blobs import Array, StoredBlob
 from .files import FilePath, replacing
-from .stored import StoredLayer, StoredWeights
-
-_Arrays = dict[str, dict[int, Array]]
+from .stored import StoredLayer, StoredWeights, decode_name, encode_name
 
 DAMAGE = (OSError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)  # h5py's errors
 _BEST_COMPRESSION, _SLACK = 1100, 2**26  # gzip's ratio on zeros, and bytes
@@ -32,8 +29,7 @@ def group_name(layer_name: str) -> str:
 def read(path: FilePath) -> StoredWeights:
     try:
         with h5py.File(path, "r") as file:
-            datasets = own_datasets(file)
-            data, diff = _read_arrays(datasets, "data"), _read_arrays(datasets, "diff")
+            data = _read_blobs(own_datasets(file))
     except FormatError as error:
         raise FormatError(f"{path}: cannot read these HDF5 weights: {error}") from None
     except DAMAGE as error:
@@ -45,13 +41,7 @@ def read(path: FilePath) -> StoredWeights:
             f"{path}: this HDF5 file has no /data/<layer>/<index>, so it is not Caffe's weights; "
             "for a solver state, give the .caffemodel.h5 beside it"
         )
-    layers = []
-    for name, arrays in data.items():
-        diffs = diff.get(name, {})
-        if any(i in diffs and diffs[i].shape != array.shape for i, array in arrays.items()):
-            raise FormatError(f"{path}: layer {name!r}: its data and diff differ in shape")
-        blobs = {i: StoredBlob(array, diffs.get(i)) for i, array in arrays.items()}
-        layers.append(StoredLayer(name, blobs))
+    layers = [StoredLayer(name, blobs) for name, blobs in data.items()]
     return StoredWeights(layers, source=str(path), hdf5=True)
 
 
@@ -67,16 +57,15 @@ def creating(path: FilePath) -> Iterator[h5py.File]:
 
 
 def write(path: FilePath, weights: StoredWeights) -> None:
-    _check_names(path, [layer for layer in weights.layers if layer.blobs])
+    check_names(str(path), (layer.name for layer in weights.layers if layer.blobs))
     with_diff = any(b.diff is not None for layer in weights.layers for b in layer.blobs.values())
     with creating(path) as file:
         roots = [file.create_group(root) for root in ("data", "diff")[: 1 + with_diff]]
-        for layer in weights.layers:
-            name = group_name(layer.name)
-            # Caffe would count an empty nested group as one of its parent's blobs.
-            if not layer.blobs and (not name or "/" in name or "\0" in name):
-                continue
-            groups = [root.require_group(name) for root in roots]
+        # As in Caffe, a layer without blobs gets an empty group.
+        layers = {layer.name: layer for layer in weights.layers if _can_hold(layer.name)}
+        layers |= {layer.name: layer for layer in weights.layers if layer.blobs}
+        for name, layer in layers.items():
+            groups = [root.create_group(encode_name(name)) for root in roots]
             for index, blob in layer.blobs.items():
                 if index not in layer.shared:
                     groups[0][str(index)] = blob.data
@@ -84,22 +73,19 @@ def write(path: FilePath, weights: StoredWeights) -> None:
                     groups[1][str(index)] = blob.diff
 
 
-def _check_names(path: FilePath, layers: list[StoredLayer]) -> None:
-    uses = Counter(group_name(layer.name) for layer in layers)
-    datasets = {f"{group_name(layer.name)}/{i}" for layer in layers for i in layer.blobs}
-    clashes = [
-        name
-        for name, times in uses.items()
-        if times > 1
-        or not name
-        or "\0" in name
-        or datasets & {name, *(p.as_posix() for p in Path(name).parents)}
-    ]
-    if clashes:
+def check_names(
+    place: str, names: Iterable[str], way_out: str = "save a binary caffemodel"
+) -> None:
+    """Refuse the names of layers with weights that Caffe would not find again."""
+    if lost := [name for name, uses in Counter(names).items() if uses > 1 or not _can_hold(name)]:
         raise UsageError(
-            f"{path}: HDF5 stores layers by name, and these names are empty, hold a NUL or clash: "
-            f"{quoted(clashes)}; rename the layers, or save a binary caffemodel"
+            f"{place}: from HDF5, Caffe loads no layer whose name has a '/' or a NUL, is empty or "
+            f"is repeated, such as {quoted(lost[:5])}; rename the layers, or {way_out}"
         )
+
+
+def _can_hold(name: str) -> bool:
+    return name not in ("", ".") and "/" not in name and "\0" not in name
 
 
 def own_datasets(file: h5py.File) -> dict[str, h5py.Dataset]:
@@ -108,7 +94,7 @@ def own_datasets(file: h5py.File) -> dict[str, h5py.Dataset]:
 
     def visit(name: str | bytes, item: h5py.HLObject) -> None:
         if isinstance(item, h5py.Dataset):
-            found[name.decode(errors="replace") if isinstance(name, bytes) else name] = item
+            found[decode_name(name) if isinstance(name, bytes) else name] = item
 
     file.visititems(visit)
     for name, dataset in found.items():
@@ -127,9 +113,10 @@ def numbers(dataset: h5py.Dataset) -> Array:
     return dataset[...]
 
 
-def _read_arrays(datasets: dict[str, h5py.Dataset], root: str) -> _Arrays:
-    arrays: _Arrays = {}
+def _read_blobs(datasets: dict[str, h5py.Dataset]) -> dict[str, dict[int, StoredBlob]]:
+    """Nested groups, which other writers make of a name with a '/', are read as that name."""
+    blobs: dict[str, dict[int, StoredBlob]] = {}
     for name, dataset in datasets.items():
-        if found := re.fullmatch(rf"{root}/(.+)/([0-9]{{1,9}})", name, re.DOTALL):
-            arrays.setdefault(found[1], {})[int(found[2])] = numbers(dataset)
-    return arrays
+        if found := re.fullmatch(r"data/(.+)/([0-9]{1,9})", name, re.DOTALL):
+            blobs.setdefault(found[1], {})[int(found[2])] = StoredBlob(numbers(dataset))
+    return blobs

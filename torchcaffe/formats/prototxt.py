@@ -52,7 +52,7 @@ def read_definition(path: FilePath) -> Definition:
 
 def parse_definition(text: str, source: str = "<prototxt>") -> Definition:
     """Parse a net. Unknown fields are listed in the result, and refused when a net is built."""
-    screen(text, source, "the prototxt comes first and the weights second")
+    text = screen(text, source, "the prototxt comes first and the weights second")
     message, unknown = _parse(text, source, schema.text().NetParameter)
     if not (message.layer or message.layers or message.input):
         if is_solver(text):
@@ -76,8 +76,7 @@ def write_definition(path: FilePath, definition: Definition | Message) -> None:
 
 def is_solver(text: str) -> bool:
     try:
-        screen(text, "", "")
-        message, _ = _parse(text, "", schema.text().SolverParameter)
+        message, _ = _parse(screen(text, "", ""), "", schema.text().SolverParameter)
     except FormatError:
         return False
     shared_with_nets = ("debug_info", "engine")
@@ -86,7 +85,7 @@ def is_solver(text: str) -> bool:
 
 def parse_solver(text: str, source: str) -> Message:
     """A SolverParameter in today's syntax."""
-    screen(text, source, "give the solver's prototxt")
+    text = screen(text, source, "give the solver's prototxt")
     message, unknown = _parse(text, source, schema.text().SolverParameter)
     _refuse_unknown(source, unknown, "this solver cannot run; remove what is not supported")
     try:

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,7 +11,7 @@ from ..errors import FormatError, UsageError
 from . import blobs, hdf5, schema
 from .blobs import StoredBlob
 from .caffemodel import MAX_BYTES
-from .files import FilePath, failed_download, replacing
+from .files import FilePath, failed_download, read_message, replacing
 from .framing import Chunks, framed
 
 _LEARNED_NET, _HISTORY = 2, 3  # field numbers
@@ -39,7 +38,7 @@ def write_solver_state(path: FilePath, state: SolverState, as_hdf5: bool) -> Non
 
 
 def _read_binary(path: FilePath) -> SolverState:
-    content = Path(path).read_bytes()
+    content = read_message(path)
     try:
         message = schema.bvlc().SolverState.FromString(content)
     except DecodeError:

@@ -21,3 +21,12 @@ class StoredWeights:
     source: str = "the weights"  # for messages
     hdf5: bool = False
     old_syntax: bool = False  # V0 or V1
+
+
+def decode_name(name: bytes) -> str:
+    """Caffe's names are any bytes. Those that are not UTF-8 come back from `encode_name`."""
+    return name.decode(errors="surrogateescape")
+
+
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
