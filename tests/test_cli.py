@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import torchcaffe
+from torchcaffe import cli
 
 from .support.nets import conv, fc, inputs, layer, write
 from .support.recording import assert_close
@@ -75,6 +77,29 @@ def test_inspect_lists_what_is_unsupported_or_without_weights(run, tmp_path):
     assert "--input-shape x=N,C,H,W" in run("inspect net.prototxt", expect=1)
 
 
+def test_a_layer_without_weights_is_refused(run, tmp_path):
+    torchcaffe.Net(write(tmp_path, inputs(x=(1, 2)), fc("x", "a"), fc("a", "old"))).save("w")
+    write(tmp_path, inputs(x=(1, 2)), fc("x", "a"), fc("a", "new"))
+    np.save("x.npy", np.ones(2))
+    for options in ("", "--strict", "--phase train"):
+        assert "'new'" in run(f"predict net.prototxt w x.npy -o y.npy {options}", expect=1)
+    assert not Path("y.npy").exists()
+    assert "warning" in run("predict net.prototxt w x.npy --no-strict")
+    assert "warning" not in run("predict net.prototxt w x.npy --blob a")
+    assert "Problems" in run("inspect net.prototxt w", expect=1)
+    assert "Notes" in run("inspect net.prototxt w --phase train")
+
+
+def test_only_a_computing_command_in_its_own_process_tunes_malloc(run, pixels, monkeypatch):
+    tuned = []
+    monkeypatch.setattr(cli, "tune_allocator", lambda: tuned.append(sys.argv[1]))
+    for command in ("inspect n", "predict n w a.png"):
+        monkeypatch.setattr(sys, "argv", ["torchcaffe", *command.split()])
+        run(command)
+        assert cli.main() == 0
+    assert tuned == ["predict"]
+
+
 def test_predict_prints_the_top_classes(run, pixels, tmp_path):
     (tmp_path / "labels").write_bytes("\ufeffblue\r\ngreen\r\nrougé\r\n\r\n".encode())
     assert run("predict n w a.png --labels labels --top 2").splitlines() == [
@@ -131,6 +156,10 @@ def test_predict_with_several_inputs(run, tmp_path):
         ("predict n w a.png --blob mean", "did you mean 'means'"),
         ("predict n w a.png --mean 1,2", r"mean of shape (2)"),
         ("predict n w a.png --labels n --blob y", "has 3 labels"),
+        ("predict n w a.png --labels empty", "empty: this file is empty"),
+        ("predict n w a.png --labels latin", "latin:2: this is not text in UTF-8"),
+        ("predict n w a.png --labels names.npy -o names.npy", "also an input"),
+        ("predict n w a.png -o absent/out.npy", "folder does not exist"),
         ("predict n w flat.npy", "flat.npy: n: layer 'y'"),
         ("predict n w flat.npy -o flat.npy", "also an input"),
         ("predict n w a.png -o out.txt", ".npz or .npy"),
@@ -140,6 +169,9 @@ def test_predict_with_several_inputs(run, tmp_path):
 )
 def test_errors_are_one_message(run, pixels, command, message):
     np.save("flat.npy", np.zeros(5))
+    Path("empty").write_text("\n")
+    Path("names.npy").write_text("a\nb\nc\n")
+    Path("latin").write_bytes("bleu\nverdâtre\nrouge\n".encode("latin-1"))
     assert message in run(command, expect=1)
 
 

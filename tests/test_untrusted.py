@@ -116,8 +116,9 @@ def test_names_stay_text_in_files_and_on_the_terminal(name, run, tmp_path):
     printed = run("inspect net.prototxt net.caffemodel")
     printed += run("predict net.prototxt net.caffemodel x.npy -o y.npz")
     for suffix in (".h5", ".pt", ".pt2"):
-        printed += run(f"convert net.prototxt net.caffemodel -o out{suffix}")
+        refused = suffix == ".h5" and "/" in name  # Caffe would not load it
+        printed += run(f"convert net.prototxt net.caffemodel -o out{suffix}", expect=int(refused))
     assert "\x1b" not in printed
     (member,) = zipfile.ZipFile("y.npz").namelist()
     assert (tmp_path / member).resolve().is_relative_to(tmp_path)
-    assert len(list(tmp_path.iterdir())) == 7
+    assert len(list(tmp_path.iterdir())) == 7 - ("/" in name)

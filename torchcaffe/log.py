@@ -21,8 +21,11 @@ class GlogFormatter(logging.Formatter):
 class _StderrHandler(logging.Handler):
     """Looks stderr up for each line, as notebooks and progress bars replace it."""
 
+    minloglevel: int | None = None  # a command's flag, which overrides the variable
+
     def emit(self, record: logging.LogRecord) -> None:
-        if os.environ.get("GLOG_minloglevel", "0") in ("", "0"):  # noqa: SIM112
+        silenced = os.environ.get("GLOG_minloglevel", "0") not in ("", "0")  # noqa: SIM112
+        if not (silenced if self.minloglevel is None else self.minloglevel > 0):
             # A closed terminal or a dead `tee` must not cost the last snapshot.
             with suppress(OSError):
                 print(self.format(record), file=sys.stderr, flush=True)

@@ -9,10 +9,12 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from tests.support.nets import layer, write
 from tests.support.reference import MODELS, needs_caffe, needs_shared, run_caffe_tool
@@ -26,7 +28,7 @@ from tests.support.training import (
     write_solver,
 )
 from torchcaffe import Net, Solver
-from torchcaffe.cli import launch, main, train
+from torchcaffe.cli import launch, main, run_reporting, train
 from torchcaffe.data import DatumDataset
 from torchcaffe.formats import read_blob, schema
 
@@ -87,6 +89,86 @@ def test_train_takes_caffes_flags(run, device, tmp_path):
     )
     assert "not both" in run("train -solver solver.prototxt -snapshot a -weights b", expect=1)
     assert "-gpu takes" in run("train -solver solver.prototxt -gpu first", expect=1)
+
+
+@pytest.fixture
+def trains(run, tmp_path):
+    write_net(tmp_path)
+    write_solver(tmp_path, "max_iter: 1")
+    return run
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-solver solver.prototxt train",
+        "-stage test --nologtostderr -level=0 train -solver solver.prototxt",
+        "train -solver solver.prototxt -v 2 --vmodule=net=1 -stderrthreshold=0 -colorlogtostderr",
+        "train -solver solver.prototxt -phase= -gpu= -sigint-effect none -logbufsecs 0",
+        "--flagfile=flags train",
+    ],
+)
+def test_command_lines_that_gflags_takes(line, trains):
+    Path("flags").write_text("# the solver\n\n  --solver=solver.prototxt\r\n")
+    assert "] Optimization Done." in trains(line)
+
+
+@pytest.mark.parametrize("line", ["-version", "train --version", "compute_image_mean -version"])
+def test_version(line, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(line.split())
+    assert (stop.value.code, capsys.readouterr().out.split()[0]) == (0, "torchcaffe")
+
+
+def test_glogs_flags_hold_for_one_command(trains, monkeypatch):
+    train_with = "train -solver solver.prototxt {}".format
+    assert trains(train_with("-minloglevel=1")) == ""
+    assert "\nOptimization Done." in trains(train_with("-nolog_prefix"))
+    assert "] Optimization Done." in trains(train_with(""))
+    monkeypatch.setenv("GLOG_minloglevel", "2")
+    assert "] Optimization Done." in trains(train_with("-minloglevel 0"))
+    assert "warning: absent: no copy of the log" in trains(train_with("-log_dir absent"))
+
+
+def test_caffe_info_leads_to_the_newest_log_and_replaces_no_file(trains):
+    Path("logs").mkdir()
+    Path("logs/caffe.INFO").symlink_to("an older log")
+    Path("caffe.INFO").write_text("mine")
+    Net("net.prototxt").save("first")
+    trains("train -solver solver.prototxt -weights first -log_dir logs -log_link .")
+    log = Path("logs/caffe.INFO").read_text()
+    assert "Finetuning from first" in log and "Optimization Done." in log
+    assert Path("caffe.INFO").read_text() == "mine"
+
+
+def test_test_scores_no_made_up_weights(trains, tmp_path):
+    Net("net.prototxt").save("w")
+    net = tmp_path / "net.prototxt"
+    net.write_text(net.read_text().replace('name: "scores"', 'name: "score"'))
+    command = "test -model net.prototxt -iterations 1 -weights="
+    assert "do not cover these layers: 'score'" in trains(f"{command}w", expect=1)
+    assert "] accuracy = " in trains(f"{command}w --no-strict")
+    assert "-weights is empty" in trains(command, expect=1)
+
+
+def test_a_torch_without_distributed_trains_alone(trains, monkeypatch):
+    trains("train -solver solver.prototxt")  # torch's own imports must see the real build
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    monkeypatch.delattr(torch.distributed, "is_initialized")
+    assert "Optimization Done." in trains("train -solver solver.prototxt")
+    assert run_reporting("train", lambda: launch.run_ranks(print, None, ["cpu", "cpu"])) == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "said"),
+    [(-9, "SIGKILL", "rank 1 was ended by SIGKILL.*memory"), (3, None, "code 3"), (1, None, "^$")],
+)
+def test_a_rank_that_dies_without_a_word_is_reported(code, name, said, monkeypatch, capsys):
+    ranks = mock.Mock(processes=[])
+    ranks.join.side_effect = ProcessExitedException("", 1, 0, code, name)
+    monkeypatch.setattr(launch, "start_processes", lambda *args, **options: ranks)
+    assert run_reporting("train", lambda: launch.run_ranks(print, None, ["cpu", "cpu"])) == 1
+    assert re.search(said, capsys.readouterr().err)
 
 
 def test_device_query(run, device):
@@ -225,7 +307,9 @@ def stopped_through_rank_1(args, device):
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.cuda])])
-def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path):
+def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path, monkeypatch):
+    (tmp_path / "temp é").mkdir()  # where the ranks meet
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp é"))
     expected, file = doubled_batch(tmp_path), tmp_path / "net_solver.prototxt"
     file.write_text(file.read_text().replace("max_iter: 12", "max_iter: 40"))
     parser = ArgumentParser()

@@ -192,6 +192,19 @@ def test_training_on_a_device_matches_float64_and_does_not_wait(kind, device, tm
     assert_follows(parameters(solver.net), parameters(wide.net), "")
 
 
+def test_the_hosts_autocast_changes_nothing(tmp_path):
+    write_net(tmp_path)
+    settings = "random_seed: 1 clip_gradients: 1 average_loss: 2 test_iter: 1 test_interval: 2"
+    file = write_solver(tmp_path, settings, "Adam")
+    plain, inside = Solver(file), Solver(file)
+    plain.step(3)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside.step(3)
+        scores = inside.test()
+    np.testing.assert_equal(parameters(inside.net), parameters(plain.net))
+    assert (scores, inside.loss) == (plain.test(), plain.loss)
+
+
 def test_mixed_precision_is_opt_in_and_keeps_float32_weights(device, tmp_path):
     write_net(tmp_path)
     file = write_solver(tmp_path, "random_seed: 1")

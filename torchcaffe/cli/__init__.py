@@ -5,10 +5,14 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 
 from .. import __version__
+from ..allocator import tune_allocator
 from ..errors import CaffeError, CaffeWarning, printable_lines
+from . import gflags
+from .glog import caffe_log
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
@@ -25,23 +29,43 @@ _COMMANDS = {
     "upgrade": ("..converters.commands.upgrade", "rewrite an old net, solver or caffemodel"),
     "draw": ("..converters.commands.draw", "draw a net with its shapes"),
 }
+_COMPUTING = ("train", "test", "time", "extract_features", "predict")
+# Caffe's other programs that take gflags, and so glog's.
+_TOOLS = ("convert_imageset", "compute_image_mean")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else list(argv)
+    """With `argv`, it runs inside another program, whose allocator it leaves alone."""
     parser = argparse.ArgumentParser(prog="torchcaffe", description="Caffe, on PyTorch.")
-    parser.add_argument("--version", action="version", version=f"torchcaffe {__version__}")
+    parser.add_argument(
+        "--version", "-version", action="version", version=f"torchcaffe {__version__}"
+    )
+    parser.add_argument("-help", action="help", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
-    name = parser.parse_args(argv[:1]).command
+    try:
+        words = gflags.with_flagfiles(sys.argv[1:] if argv is None else argv)
+    except (CaffeError, OSError) as error:
+        parser.error(printable_lines(_explain(error)))
+    words = gflags.command_first(words, _COMMANDS)
+    name = parser.parse_args(words[:1]).command
 
     module_name, summary = _COMMANDS[name]
     command = import_module(module_name, __name__)
     parser = argparse.ArgumentParser(prog=f"torchcaffe {name}", description=summary)
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(argv[1:])
-    return run_reporting(name, lambda: command.run(args))
+    if name in _TOOLS:
+        import_module(".caffe_flags", __name__).add_glog_flags(parser)
+    args = parser.parse_intermixed_args(words[1:])
+    if argv is None and name in _COMPUTING:
+        tune_allocator()
+
+    def run() -> int:
+        with caffe_log(args, name) if name in _TOOLS else nullcontext():
+            return int(command.run(args))
+
+    return run_reporting(name, run)
 
 
 def run_reporting(name: str, run: Callable[[], int]) -> int:

@@ -1,22 +1,17 @@
 """The flags of Caffe's commands, in gflags' spellings: `-solver x`, `--solver x`, `--solver=x`."""
 
 import argparse
-import logging
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import log
+from .. import __version__, log
 from ..devices import gpu_or_cpu
 from ..errors import UsageError, quoted, warn
 from ..net import Net
 from ..options import add_fork_option, add_input_shapes
-from ..solvers.snapshots import initial_weights
+from ..solvers.starting import initial_weights, weights_files
+from .gflags import GLOG_SWITCHES, GLOG_TUNING
 
 _EFFECTS = ("stop", "snapshot", "none")
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -26,17 +21,25 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "snapshot": {"help": "a solver state to resume from"},
     "gpu": {"help": "GPU numbers with commas, or 'all'"},
     "iterations": {"type": int, "default": 50, "help": "how many batches to run (default: 50)"},
-    "phase": {"type": str.upper, "choices": ["TRAIN", "TEST"], "help": "default: TRAIN"},
+    "phase": {
+        "type": str.upper,
+        "choices": ["TRAIN", "TEST", ""],
+        "metavar": "{TRAIN,TEST}",
+        "help": "default: TRAIN",
+    },
     "level": {"type": int, "default": 0, "help": "the net's level"},
     "stage": {"default": "", "help": "the net's stages, with commas"},
     "sigint_effect": {"choices": _EFFECTS, "default": "stop", "help": "default: stop"},
     "sighup_effect": {"choices": _EFFECTS, "default": "snapshot", "help": "default: snapshot"},
-    "log_dir": {"help": "a folder to copy the log into"},
 }
 
 
 def add_flag(parser: argparse.ArgumentParser, name: str, **options: Any) -> None:
-    parser.add_argument(f"-{name}", f"--{name}", **options)
+    """As in gflags, a hyphen may stand for an underscore."""
+    action = parser.add_argument(f"-{name}", f"--{name}", **options)
+    if (hyphened := name.replace("_", "-")) != name:
+        hidden: dict[str, Any] = options | {"dest": action.dest, "help": argparse.SUPPRESS}
+        parser.add_argument(f"-{hyphened}", f"--{hyphened}", **hidden)
 
 
 def add_switch(parser: argparse.ArgumentParser, name: str, summary: str) -> None:
@@ -58,11 +61,23 @@ def add_switch(parser: argparse.ArgumentParser, name: str, summary: str) -> None
 def add_caffe_flags(parser: argparse.ArgumentParser, required: str, optional: str) -> None:
     """As in Caffe, every command accepts every flag. Its help shows those that it uses."""
     for name, options in _FLAGS.items():
-        used = name in f"{required} {optional} log_dir".split()
+        used = name in f"{required} {optional}".split()
         shown = options if used else options | {"help": argparse.SUPPRESS}
         add_flag(parser, name, required=name in required.split(), **shown)
-    for name in ("logtostderr", "alsologtostderr"):  # the log always goes there
+    add_glog_flags(parser)
+
+
+def add_glog_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that all of Caffe's tools have. `glog.caffe_log` obeys them."""
+    add_flag(parser, "log_dir", help="a folder to copy the log into")
+    add_flag(parser, "minloglevel", type=int, help="1 or more keeps the log off stderr")
+    add_flag(parser, "version", action="version", version=f"torchcaffe {__version__}")
+    parser.add_argument("-help", action="help", help=argparse.SUPPRESS)
+    for name in ("log_link", *GLOG_TUNING):
+        add_flag(parser, name, help=argparse.SUPPRESS)
+    for name in GLOG_SWITCHES:
         add_switch(parser, name, argparse.SUPPRESS)
+    parser.set_defaults(log_prefix=True)
 
 
 def add_net_flags(parser: argparse.ArgumentParser) -> None:
@@ -110,33 +125,15 @@ def log_device(device: torch.device) -> None:
         log.logger.info("Use CPU.")
 
 
-def open_net(args: argparse.Namespace, phase: str) -> Net:
+def open_net(args: argparse.Namespace, phase: str, strict: bool = False) -> Net:
     """The net of `test` and `time`."""
     if args.iterations < 1:
         raise UsageError("-iterations must be 1 or more")
     device = chosen_devices(args.gpu)[0]
     log_device(device)
-    weights = initial_weights([args.weights] if args.weights else [], args.model)
+    weights = initial_weights(weights_files([args.weights] if args.weights else []), args.model)
     options = {"phase": phase, "level": args.level, "stages": stages(args), **net_flags(args)}
-    return Net(args.model, weights, device=device, **options)
-
-
-@contextmanager
-def caffe_log(args: argparse.Namespace) -> Iterator[None]:
-    """Put `debug_info` in the log, and copy the log into `-log_dir` or `$GLOG_log_dir`."""
-    debug_info = logging.getLogger("torchcaffe.debug_info")
-    routes: list[tuple[logging.Logger, logging.Handler]] = [(debug_info, log.to_stderr)]
-    with ExitStack() as stack:
-        if folder := args.log_dir or os.environ.get("GLOG_log_dir"):  # noqa: SIM112
-            name = f"caffe.log.INFO.{datetime.now():%Y%m%d-%H%M%S}.{os.getpid()}"
-            copy = logging.FileHandler(Path(folder) / name, encoding="utf-8", errors="replace")
-            copy.setFormatter(log.GlogFormatter())
-            stack.callback(copy.close)
-            routes += [(debug_info, copy), (log.logger, copy)]
-        for logger, handler in routes:
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
-        yield
+    return Net(args.model, weights, strict=strict, device=device, **options)
 
 
 def warn_of_inputs(net: Net, source: str) -> None:

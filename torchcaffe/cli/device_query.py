@@ -7,6 +7,7 @@ import torch
 from ..errors import UsageError
 from ..log import logger
 from . import caffe_flags
+from .glog import caffe_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with caffe_flags.caffe_log(args):
+    with caffe_log(args):
         logger.info("Querying GPUs %s", args.gpu or "all")
         if not torch.cuda.is_available():
             absence = f"torch {torch.__version__} finds no CUDA GPU, so everything runs on the CPU"

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         problems += [f"{args.weights}: {misfit}" for misfit in match.misfits]
         if match.uncovered:
             text = f"{args.weights}: layers left without weights: {quoted(match.uncovered)}"
-            (notes if match.values else problems).append(text)
+            (notes if match.values and args.phase == "train" else problems).append(text)
         if match.unused:
             notes.append(f"{args.weights}: weights for no layer here: {quoted(match.unused)}")
         if match.namesakes:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
+from ..allocator import tune_allocator
 from ..solvers import ranks
 from . import run_reporting
 
@@ -21,6 +22,7 @@ Work = Callable[[argparse.Namespace, torch.device], int]
 
 def run_ranks(work: Work, args: argparse.Namespace, devices: Sequence[torch.device]) -> int:
     """Rank 0 gets this process's SIGINT and SIGHUP. When one rank fails, the rest are ended."""
+    ranks.require_distributed()
     with ExitStack() as stack:
         store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
         processes = start_processes(
@@ -36,9 +38,19 @@ def run_ranks(work: Work, args: argparse.Namespace, devices: Sequence[torch.devi
         try:
             while not processes.join():
                 pass
-        except ProcessExitedException:
-            return 1  # the rank has said why
+        except ProcessExitedException as error:
+            if error.exit_code != 1:  # with 1, the rank has said why
+                raise ChildProcessError(_describe(error)) from None
+            return 1
     return 0
+
+
+def _describe(error: ProcessExitedException) -> str:
+    if not error.signal_name:
+        return f"rank {error.error_index} exited with code {error.exit_code}"
+    text = f"rank {error.error_index} was ended by {error.signal_name}"
+    hint = "; the system sends that when memory runs out, so try a smaller batch"
+    return text + hint * (error.signal_name == "SIGKILL")
 
 
 def _exit(number: int, frame: object) -> None:
@@ -49,7 +61,10 @@ def _run_rank(
     rank: int, work: Work, args: argparse.Namespace, devices: Sequence[torch.device], store: Path
 ) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // len(devices)))
-    ranks.join(devices[rank], init_method=store.as_uri(), rank=rank, world_size=len(devices))
+    tune_allocator()
+    # Not as a file:// address, whose percent-encoding torch does not undo.
+    meeting = dist.FileStore(str(store), len(devices))  # type: ignore[attr-defined]
+    ranks.join(devices[rank], store=meeting, rank=rank, world_size=len(devices))
     if code := run_reporting("train", lambda: work(args, devices[rank])):
         sys.exit(code)
     dist.destroy_process_group()

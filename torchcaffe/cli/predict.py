@@ -10,15 +10,17 @@ from urllib.parse import quote
 import numpy as np
 import torch
 
-from ..errors import CaffeError, ShapeError, UsageError, printable, quoted
+from ..errors import CaffeError, FormatError, ShapeError, UsageError, printable, quoted
+from ..formats import read_definition
 from ..formats.blobs import Array
-from ..formats.files import read_text, refuse_overwriting, replacing
+from ..formats.files import check_destination, read_text, refuse_overwriting, replacing
 from ..inference import optimize
 from ..module import load
 from ..module.calling import NamedInputs
 from ..options import add_allow_python, add_fork_option, add_net_options, net_options
 from ..shapes import count, show
-from .predict_inputs import add_input_options, parse_mean, read_input, subtract_mean
+from .predict_inputs import add_input_options, read_input
+from .predict_transform import Preparation, preparations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images or .npy arrays, run in turn; for several inputs, NAME=FILE for each",
     )
     parser.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
-    parser.add_argument("--strict", action="store_true", help="fail if a layer gets no weights")
+    parser.add_argument(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="refuse a layer that the weights leave out, rather than run its fillers",
+    )
     add_input_options(parser)
     group = parser.add_argument_group("results")
     group.add_argument(
@@ -58,17 +65,20 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--top must be at least 1")
     options = {"outputs": args.blob, "strict": args.strict, "device": args.device}
     options |= {"fork_options": args.fork_options, "allow_python": args.allow_python}
-    loaded = load(args.prototxt, args.weights, **options, **net_options(args)).requires_grad_(False)
+    definition = read_definition(args.prototxt)
+    loaded = load(definition, args.weights, **options, **net_options(args)).requires_grad_(False)
     # The copy computes as in TEST, and a Python layer may hold what cannot be copied.
     model = loaded if loaded.training or args.allow_python else optimize(loaded)
-    runs, mean, labels = _runs(model, args.inputs), parse_mean(args.mean), _read_labels(args.labels)
+    runs, labels = _runs(model, args.inputs), _read_labels(args.labels)
+    prepare = preparations(definition, model, args)
     if args.save:
-        _check_destination(args, model, runs)
+        means = [preparation.mean_file for preparation in prepare.values()]
+        _check_destination(args, model, [*means, *(path for run in runs for path in run.values())])
 
     saved: dict[str, list[Array]] = defaultdict(list)
     for files in runs:
-        title = ", ".join(files.values())
-        results = _run_model(model, files, mean, args)
+        title = printable(", ".join(files.values()))
+        results = _run_model(model, files, prepare, args)
         if labels and not any(_scores(blob).shape[1] == len(labels) for blob in results.values()):
             shapes = ", ".join(f"{name!r} {show(blob.shape)}" for name, blob in results.items())
             raise UsageError(f"{args.labels} has {len(labels)} labels, but the blobs are {shapes}")
@@ -97,18 +107,24 @@ def _runs(model: NamedInputs, given: list[str]) -> list[dict[str, str]]:
 
 
 def _run_model(
-    model: NamedInputs, files: dict[str, str], mean: Array, args: argparse.Namespace
+    model: NamedInputs,
+    files: dict[str, str],
+    prepare: dict[str, Preparation],
+    args: argparse.Namespace,
 ) -> dict[str, Array]:
     inputs = {
-        name: read_input(path, model.input_shapes[name], args) for name, path in files.items()
+        name: read_input(path, model.input_shapes[name], prepare[name].size, args)
+        for name, path in files.items()
     }
     # Labels and the like are left as they are.
     pictures = [
         name for name, batch in inputs.items() if batch.ndim == 4 and batch.shape[2:] != (1, 1)
     ]
     try:
-        for name in pictures or list(inputs)[:1]:
-            inputs[name] = subtract_mean(inputs[name], mean) * np.float32(args.scale)
+        for name, batch in inputs.items():
+            is_picture = name in (pictures or list(inputs)[:1])
+            if is_picture or prepare[name].from_layer:
+                inputs[name] = prepare[name].apply(batch)
         results = model(*[torch.tensor(batch, device=args.device) for batch in inputs.values()])
     except CaffeError as error:
         raise type(error)(f"{', '.join(files.values())}: {error}") from None
@@ -120,8 +136,9 @@ def _run_model(
 def _read_labels(path: str | None) -> list[str]:
     if path is None:
         return []
-    text = read_text(path)
-    return [printable(line.replace("\t", " ").strip()) for line in text.rstrip().split("\n")]
+    if not (text := read_text(path).rstrip()):
+        raise FormatError(f"{path}: this file is empty; write a class's name on each line")
+    return [printable(line.replace("\t", " ").strip()) for line in text.split("\n")]
 
 
 def _scores(blob: Array) -> Array:
@@ -146,7 +163,7 @@ def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
 
 
 def _check_destination(
-    args: argparse.Namespace, model: NamedInputs, runs: list[dict[str, str]]
+    args: argparse.Namespace, model: NamedInputs, sources: list[str | None]
 ) -> None:
     suffix = Path(args.save).suffix
     if suffix not in (".npy", ".npz"):
@@ -156,8 +173,8 @@ def _check_destination(
             f"{args.save}: a .npy file holds one blob, but there are {quoted(model.output_names)}; "
             "choose one with --blob, or save a .npz file"
         )
-    sources = [path for files in runs for path in files.values()]
-    refuse_overwriting(args.save, [args.prototxt, args.weights, args.mean, *sources])
+    refuse_overwriting(args.save, [args.prototxt, args.weights, args.labels, args.mean, *sources])
+    check_destination(args.save)
 
 
 def _joined(name: str, parts: list[Array]) -> Array:

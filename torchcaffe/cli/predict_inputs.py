@@ -13,13 +13,15 @@ from ..shapes import Shape, show
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "preparing the input", "An input becomes (value - mean) * scale. Pixels start as 0 to 255."
+        "preparing the input",
+        "An input becomes (value - mean) * scale. Pixels start as 0 to 255. "
+        "The defaults come from the data layer's transform_param, if it has one.",
     )
     group.add_argument(
         "--mean",
         help="one number, one for each channel (104,117,123), or a .binaryproto or .npy file",
     )
-    group.add_argument("--scale", type=_fraction, default=1.0, help="a number, or such as 1/255")
+    group.add_argument("--scale", type=_fraction, help="a number, or such as 1/255")
     group.add_argument(
         "--channel-order",
         type=str.lower,
@@ -37,22 +39,34 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run images at their own size, rather than resized to the input's",
     )
+    group.add_argument(
+        "--no-transform",
+        action="store_true",
+        help="ignore transform_param, for arrays that are already prepared",
+    )
 
 
-def read_input(path: str, declared: Shape, args: argparse.Namespace) -> Array:
-    """A batch from an image or a .npy file. Arrays are taken to be in the blob's layout."""
+def read_input(path: str, declared: Shape, size: Shape | None, args: argparse.Namespace) -> Array:
+    """A batch from an image or a .npy file. Arrays are taken to be in the blob's layout.
+
+    An image is resized to `size`, if that is given.
+    """
     if is_npy(path):
         batch = read_npy(path)
         return batch[None] if batch.ndim == len(declared) - 1 else batch
-    return _read_image(path, declared, args)[None]
+    return _read_image(path, declared, size, args)[None]
 
 
-def parse_mean(text: str | None) -> Array:
+def parse_mean(text: str) -> Array:
     try:
-        return np.array((text or "0").split(","), np.float32)
+        return np.array(text.split(","), np.float32)
     except ValueError:
-        mean = read_mean(str(text))
-        return mean.ravel() if mean.shape[1:] == (1, 1) else mean
+        return read_mean_image(text)
+
+
+def read_mean_image(path: str) -> Array:
+    mean = read_mean(path)
+    return mean.ravel() if mean.shape[1:] == (1, 1) else mean
 
 
 def subtract_mean(batch: Array, mean: Array) -> Array:
@@ -72,7 +86,7 @@ def subtract_mean(batch: Array, mean: Array) -> Array:
     return batch - fitted
 
 
-def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
+def _read_image(path: str, declared: Shape, size: Shape | None, args: argparse.Namespace) -> Array:
     if len(declared) != 4 or declared[1] not in (1, 3):
         raise UsageError(
             f"{path}: an input of shape {show(declared)} is no image; give a .npy file"
@@ -84,8 +98,8 @@ def _read_image(path: str, declared: Shape, args: argparse.Namespace) -> Array:
     if image is None:
         raise FormatError(f"{path}: this is neither an image nor a .npy file")
     height, width = (1, 0) if args.transpose else (0, 1)  # the image's axes, in the blob's order
-    if not args.keep_size:
-        image = cv2.resize(image, (declared[2 + width], declared[2 + height]))
+    if size and not args.keep_size:
+        image = cv2.resize(image, (size[width], size[height]))
     planes = np.atleast_3d(image).transpose(2, height, width).astype(np.float32, order="C")
     return planes[::-1] if args.channel_order == "rgb" else planes
 

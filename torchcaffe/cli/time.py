@@ -6,6 +6,7 @@ from ..devices import time_when_idle
 from ..log import logger
 from ..net import Net
 from . import caffe_flags
+from .glog import caffe_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with caffe_flags.caffe_log(args):
+    with caffe_log(args):
         net = caffe_flags.open_net(args, args.phase or "train")
         logger.info("Performing Forward")
         net.forward()

@@ -13,10 +13,11 @@ from ..errors import UsageError
 from ..extras import require
 from ..log import logger
 from ..solvers import Solver
-from ..solvers.ranks import local_rank, under_torchrun
+from ..solvers.ranks import in_group, local_rank, own_rank, under_torchrun
 from ..solvers.settings import SolverFile
 from ..solvers.solver import choose_device
 from . import caffe_flags, launch
+from .glog import caffe_log
 from .progress import progress_bar
 
 
@@ -50,14 +51,14 @@ def train(args: argparse.Namespace, device: torch.device | None) -> int:
     file.param.train_state.stage.extend(caffe_flags.stages(args))
     weights = [] if args.snapshot else args.weights or None
     with ExitStack() as stack:
-        if not dist.is_initialized():
+        stack.enter_context(caffe_log(args, keep_copy=own_rank() == 0))
+        if not in_group():
             stack.callback(_leave_group)
         options = caffe_flags.net_flags(args)
         device = torch.device(choose_device(file, device))
         solver = Solver(file, weights, device=device, stop_on_divergence=True, **options)
         stack.enter_context(_obeying_signals(solver, args))
         if solver.rank == 0:
-            stack.enter_context(caffe_flags.caffe_log(args))
             caffe_flags.log_device(solver.device)
             caffe_flags.warn_of_inputs(solver.net, args.solver)
             stack.enter_context(progress_bar(solver))
@@ -69,7 +70,7 @@ def train(args: argparse.Namespace, device: torch.device | None) -> int:
 
 
 def _leave_group() -> None:
-    if dist.is_initialized():
+    if in_group():
         dist.destroy_process_group()
 
 

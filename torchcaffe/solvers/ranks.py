@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..errors import UsageError
+
 # The other ranks wait for as long as rank 0 tests.
 TIMEOUT = timedelta(hours=24)
 _BUCKET_VALUES = 2**24
@@ -22,8 +24,26 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) if under_torchrun() else 0
 
 
+def in_group() -> bool:
+    """A torch that was built without torch.distributed has only `is_available`."""
+    return dist.is_available() and dist.is_initialized()
+
+
+def own_rank() -> int:
+    """Known before this process joins the others."""
+    if in_group():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if under_torchrun() else 0
+
+
+def require_distributed() -> None:
+    if not dist.is_available():
+        raise UsageError("this torch was built without torch.distributed; train in one process")
+
+
 def join(device: torch.device, **rendezvous: Any) -> None:
     """Start the default group; without `rendezvous`, from torchrun's variables."""
+    require_distributed()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
@@ -34,9 +54,9 @@ class Ranks:
     """This process among those that train together. Alone, every exchange is skipped."""
 
     def __init__(self, device: torch.device, together: bool) -> None:
-        if together and under_torchrun() and not dist.is_initialized():
+        if together and under_torchrun() and not in_group():
             join(device)
-        together = together and dist.is_available() and dist.is_initialized()
+        together = together and in_group()
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
         # Numbers that the host needs go through gloo, so that it never waits for a GPU.
         self._hosts = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.count > 1 else None

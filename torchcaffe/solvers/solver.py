@@ -7,23 +7,27 @@ from os import PathLike
 import torch
 from torch import Tensor
 
-from ..devices import Device, gpu_or_cpu, usable_device
+from ..devices import Device, exact, gpu_or_cpu, usable_device
 from ..errors import DivergenceError, warn
 from ..formats.files import FilePath
 from ..formats.schema import enum_name
 from ..log import logger
 from ..net import Net
 from ..options import listed
-from . import snapshots
+from .interrupts import holding_signals
 from .losses import Losses
 from .optimizers import CaffeOptimizer
 from .ranks import Ranks, local_rank, under_torchrun
 from .schedule import LRPolicy
 from .scores import MeanOutputs, current_outputs, scores
 from .settings import NetChoice, SolverFile, SolverLike
+from .snapshots import Snapshots
+from .starting import initial_weights, weights_files
 from .updater import Updater
 
 Recorder = Callable[[str, float, int], object]
+
+_PATIENCE = 1.0  # seconds, after which a second Ctrl-C ends the passes
 
 
 class Solver:
@@ -54,10 +58,9 @@ class Solver:
         self.device = usable_device(choose_device(file, device), dtype)
         self._ranks = ranks = Ranks(self.device, distributed)
         self.rank = ranks.rank
-        if param.snapshot and ranks.rank == 0:
-            snapshots.check_writable(file)
-        files = [weights] if isinstance(weights, str | PathLike) else weights
-        stored = snapshots.initial_weights(param.weights if files is None else files, file.source)
+        given = [weights] if isinstance(weights, str | PathLike) else weights
+        files = weights_files(param.weights if given is None else given)
+        stored = initial_weights(files, file.source)
         fork_options = listed(fork_options)
 
         def build(choice: NetChoice, share: tuple[int, int] = (0, 1)) -> Net:
@@ -89,6 +92,10 @@ class Solver:
             net.debug_info = param.debug_info
 
         self._updater = Updater(file, self.net)
+        self._snapshots = Snapshots(file, self.net, self._updater, files)
+        self._snapshots.check_names()
+        if param.snapshot and ranks.rank == 0:
+            self._snapshots.check_writable()
         self._losses = Losses(param.average_loss, self.device)
         self._stop_on_divergence, self._warned, self._under_way = stop_on_divergence, False, False
         self._wants_stop = self._wants_snapshot = self._stopped = False
@@ -146,11 +153,13 @@ class Solver:
         param = self.param
         self._log(f"Solving {self.net.name}")
         self._log(f"Learning Rate Policy: {param.lr_policy}")
-        if param.snapshot_after_train and self.rank == 0:
-            snapshots.check_writable(self._file)
         if resume is not None:
             self._log(f"Restoring previous solver status from {resume}")
             self.restore(resume)
+        if param.snapshot_after_train and self.rank == 0:
+            self._snapshots.check_coming(
+                range(max(param.max_iter, self.iter + 1), param.max_iter + 1)
+            )
         self.step(param.max_iter - self.iter)
         self._check_losses()
         if param.snapshot_after_train and not self._is_due(param.snapshot):
@@ -158,7 +167,8 @@ class Solver:
         if self._stopped:
             return self._log("Optimization stopped early.")
         if self._is_due(param.display):
-            self.net._run_forward(0, len(self.net.layers) - 1)
+            with holding_signals(_PATIENCE):
+                self.net._run_forward(0, len(self.net.layers) - 1)
             self._losses.add(self.net.loss, self.iter)
             self._log(f"Iteration {self.iter}, loss = {self._record_loss():g}")
             self._check_losses()
@@ -170,6 +180,9 @@ class Solver:
         """Run that many iterations, with their tests and snapshots, whatever `max_iter` is."""
         self._losses.restart()
         self._stopped = False
+        if (interval := abs(self.param.snapshot)) and self.rank == 0:
+            first = (self.iter // interval + 1) * interval
+            self._snapshots.check_coming(range(first, self.iter + iterations + 1, interval))
         if iterations > 0 and not self._under_way:
             _ = self.scheduler  # a bad policy should show before the first test
             self._ranks.broadcast(self._updater.weights())
@@ -180,14 +193,24 @@ class Solver:
                 break
 
     def _iterate(self) -> None:
-        param, net = self.param, self.net
-        net.clear_param_diffs()
+        param = self.param
+        self.net.clear_param_diffs()
         if self._is_due(param.test_interval) and (self.iter or param.test_initialization):
             self._test_all()
             if self._stopped:
                 return
         for on_start, _ in self._callbacks:
             on_start()
+        # The passes change BatchNorm's statistics, which are weights too.
+        with holding_signals(_PATIENCE):
+            self._learn()
+            if saved := self._is_due(param.snapshot):
+                self._check_losses()
+                self.snapshot()
+        self._obey_requests(saved)
+
+    def _learn(self) -> None:
+        param, net = self.param, self.net
         display = self._is_due(param.display)
         net.debug_info = display and param.debug_info and self.rank == 0
         first, *others = (net.forward_backward() for _ in range(param.iter_size))
@@ -201,7 +224,6 @@ class Solver:
         self.apply_update()
         if display or self.device.type == "cpu":
             self._check_losses()
-        self._obey_requests(snapshot=self._is_due(param.snapshot))
 
     def apply_update(self) -> None:
         """Update the weights from the diffs that the net now holds, and add 1 to `iter`."""
@@ -210,7 +232,8 @@ class Solver:
             self._log(f"MultiStep Status: Iteration {self.iter}, step = {scheduler.coming_step}")
         if display:
             self._log(f"Iteration {self.iter}, lr = {self._record('train/lr', self.lr):g}")
-        self._updater.update()
+        with holding_signals(), exact(self.device):
+            self._updater.update()
         norm, limit = self.optimizer.gradient_norm, self.param.clip_gradients
         if norm is not None and (display or norm.is_cpu) and norm > limit:
             self._log(
@@ -218,14 +241,14 @@ class Solver:
                 f"scale factor {limit / norm:g}"
             )
 
-    def _obey_requests(self, snapshot: bool = False) -> None:
+    def _obey_requests(self, just_saved: bool = False) -> None:
         asked = (self._wants_stop, self._wants_snapshot)
         stop, wanted = self._ranks.largest(*asked)
         if stop:
             self._stopped, self._wants_stop = True, False
         if wanted:
             self._wants_snapshot = False
-        if wanted or snapshot:
+        if wanted and not just_saved:
             self._check_losses()
             self.snapshot()
 
@@ -266,12 +289,21 @@ class Solver:
 
     def snapshot(self) -> str | None:
         """Write the weights and the solver state, and return the state's path. Only rank 0 does."""
-        return snapshots.save(self._file, self.net, self._updater) if self.rank == 0 else None
+        if self.rank:
+            return None
+        if self._stop_on_divergence and self._updater.has_lost_weights():
+            raise DivergenceError(
+                f"{self._file.source}: the weights are NaN or infinite at iteration {self.iter}; "
+                "lower base_lr or set clip_gradients"
+            )
+        with holding_signals():
+            return self._snapshots.save()
 
     def restore(self, path: FilePath) -> None:
-        """Go on from a solver state, and from the weights that it names."""
-        snapshots.restore(path, self.net, self._updater)
-        self._under_way = False
+        """Go on from a solver state, and from the weights that were saved with it."""
+        with holding_signals():
+            self._snapshots.restore(path)
+            self._under_way = False
 
     # Reporting
 
@@ -309,9 +341,7 @@ class Solver:
             f"{self._file.source}: the loss became NaN or infinite at iteration {first}; lower "
             "base_lr or set clip_gradients, and check the data and that labels are in range"
         )
-        if self._stop_on_divergence and not all(
-            w.isfinite().all() for w in self._updater.weights()
-        ):
+        if self._stop_on_divergence and self._updater.has_lost_weights():
             raise DivergenceError(text)
         if not self._warned:
             self._warned = True

@@ -41,6 +41,13 @@ class Updater:
     def gradients(self) -> list[Tensor]:
         return [blob._diff.writable(blob.shape) for blob in self._net.learnable_params]
 
+    def has_lost_weights(self) -> bool:
+        """A frozen mask may be infinite on purpose. This waits for the device."""
+        return any(
+            w.isnan().any() if p.spec.learned and not p.lr_mult else not w.isfinite().all()
+            for w, p in zip(self.weights(), self._net._parameters, strict=True)
+        )
+
     def update(self) -> None:
         scheduler, groups = self.scheduler, self.optimizer.param_groups
         base_lrs = [self._file.param.base_lr * group["lr_mult"] for group in groups]
