@@ -17,10 +17,35 @@ def test_the_layer_table_is_current():
     assert table == (ROOT / "docs/layers.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ +(.*?) *$", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def dead_links(page):
+    dead = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            dead.append(link)
+    return dead
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CHANGELOG.md")], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    assert dead_links(page) == []
+
+
+def test_a_link_to_a_missing_heading_is_found(tmp_path):
+    links = "[a](#one-name-two) [b](a.md#comment) [c](a.md#one-name-two) [d](b.md)"
+    (tmp_path / "a.md").write_text(f"## One `name`, two\n```sh\n# comment\n```\n{links}")
+    assert dead_links(tmp_path / "a.md") == ["a.md#comment", "b.md"]
 
 
 @pytest.mark.parametrize(
