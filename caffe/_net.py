@@ -287,18 +287,28 @@ class Net(OldCalls, FixedAttributes):
             target[...] = values
 
 
+class _BuiltInLayer(UserLayer):
+    _fixed = ("blobs", "type")
+
+    def __init__(self, layer: NetLayer) -> None:
+        vars(self).update(type=layer.type, blobs=FixedBlobVec(map(NumpyBlob, layer.blobs)))
+
+    def setup(self, bottom: Any, top: Any) -> None:
+        raise TypeError("only its net can set a layer up or reshape it; call the net's `reshape`")
+
+    reshape = setup
+
+
 def _as_seen(layer: NetLayer) -> UserLayer:
     """A Python layer is the user's own object. Any other has its `type` and its `blobs`."""
     if isinstance(layer, PythonNetLayer):
         return layer.instance
-    plain = UserLayer()
-    vars(plain).update(type=layer.type, blobs=FixedBlobVec(map(NumpyBlob, layer.blobs)))
-    return plain
+    return _BuiltInLayer(layer)
 
 
 @contextmanager
 def missing_file_as_runtime_error() -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError as error:
+    except (FileNotFoundError, IsADirectoryError) as error:
         raise RuntimeError(f"Could not open file {error.filename}: {error.strerror}") from error

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from os import fsdecode
 from typing import ClassVar, NoReturn
 
+import torch
+
 import torchcaffe
 from torchcaffe.fixed import FixedAttributes, FixedList
 from torchcaffe.options import with_original_crop
@@ -12,6 +14,9 @@ from torchcaffe.solvers.settings import SolverFile
 
 from ._mode import current_device
 from ._net import FileName, Net, missing_file_as_runtime_error
+
+# A history that is made in inference mode could not be updated outside it.
+_outside_inference_mode = torch.inference_mode(False)
 
 
 class Solver(FixedAttributes):
@@ -48,21 +53,26 @@ class Solver(FixedAttributes):
     def lr(self) -> float:
         return self._solver.lr
 
+    @_outside_inference_mode
     def step(self, iterations: int) -> None:
         self.net._check_mode()
         self._solver.step(iterations)
 
+    @_outside_inference_mode
     def solve(self, resume_file: FileName | None = None) -> None:
         self.net._check_mode()
         with missing_file_as_runtime_error():
             self._solver.solve(None if resume_file is None else fsdecode(resume_file))
 
+    @_outside_inference_mode
     def apply_update(self) -> None:
         self._solver.apply_update()
 
+    @_outside_inference_mode
     def snapshot(self) -> None:
         self._solver.snapshot()
 
+    @_outside_inference_mode
     def restore(self, state_file: FileName) -> None:
         with missing_file_as_runtime_error():
             self._solver.restore(fsdecode(state_file))

@@ -1,15 +1,18 @@
 """Python layers outside `import caffe`: who may run them, and how they work in the module."""
 
+import copy
 import sys
 
 import numpy as np
 import pytest
 import torch
 
+import caffe
 import torchcaffe
 from torchcaffe import converters, dnn
 
 from .support.nets import fc, inputs, layer, write
+from .support.pycaffe_training import KEEPERS
 
 CODE = """
 import caffe
@@ -133,3 +136,81 @@ def test_a_missing_module_or_class_is_named(prototxt, settings, message):
     write(prototxt.parent, inputs(x=(1, 3)), python(**settings))
     with pytest.raises(torchcaffe.DefinitionError, match=message):
         torchcaffe.load(prototxt, allow_python=True)
+
+
+def test_only_a_subclass_of_layer_is_called(prototxt):
+    write(prototxt.parent, inputs(x=(1, 3)), python(name="print", module="builtins"))
+    with pytest.raises(torchcaffe.DefinitionError, match="subclass of caffe.Layer"):
+        torchcaffe.Net(prototxt, allow_python=True)
+
+
+def test_the_module_sets_them_up_on_constants_too(tmp_path):
+    model = torchcaffe.load(write(tmp_path, KEEPERS), allow_python=True)
+    assert [found.flat[0] for found in model.one.layer.instance.found] == [1, 2, 0, 0]
+    twin = copy.deepcopy(model)
+    with torch.no_grad():
+        twin.one.blob0.fill_(6)
+        assert (twin().tolist(), model().tolist()) == ([[3, 3]], [[0.25, 0.25]])
+
+
+OWN_PROPOSAL = """
+import caffe
+
+class ProposalLayer(caffe.Layer):
+    def setup(self, bottom, top):
+        top[0].reshape(1, 5)
+
+    def forward(self, bottom, top):
+        rows = {"TRAIN": 2000, "TEST": 300}[str(self.phase)]
+        top[0].data[...] = [rows, self.phase, self.phase == caffe.TEST, len(self.param_str_), 0]
+"""
+
+
+@pytest.fixture
+def rpn(tmp_path, monkeypatch):
+    """A project's package, still without a proposal layer, beside a net that names one."""
+    (tmp_path / "rpn").mkdir()
+    (tmp_path / "rpn/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    block = 'module: "rpn.proposal_layer" layer: "ProposalLayer" param_str: "feat_stride: 16"'
+    proposal = layer("Python", "s d info", "y", f"python_param {{ {block} }}")
+    write(tmp_path, inputs(s=(1, 18, 1, 1), d=(1, 36, 1, 1), info=(1, 3)), proposal)
+    yield tmp_path / "rpn/proposal_layer.py"
+    for name in ("rpn", "rpn.proposal_layer"):
+        sys.modules.pop(name, None)
+
+
+def test_a_projects_own_proposal_layer_runs_where_python_may(rpn, tmp_path):
+    rpn.write_text(OWN_PROPOSAL)
+    prototxt, want = tmp_path / "net.prototxt", [[300, 1, 1, 15, 0]]
+    for opener in (torchcaffe.Net, torchcaffe.load):
+        with pytest.warns(torchcaffe.CaffeWarning, match="proposal_layer.py instead.*allow_python"):
+            opener(prototxt)
+    assert "rpn" not in sys.modules
+    assert caffe.Net(prototxt, caffe.TEST).forward()["y"].tolist() == want
+    solver = caffe.SGDSolver(write(tmp_path, f'net: "{prototxt}"', name="solver"))
+    assert solver.net.forward()["y"].tolist() == [[2000, 0, 0, 15, 0]]
+    given = [torch.zeros(1, 18, 1, 1), torch.zeros(1, 36, 1, 1), torch.zeros(1, 3)]
+    assert torchcaffe.load(prototxt, allow_python=True)(*given).tolist() == want
+
+
+def test_without_one_the_built_in_proposal_layer_runs(rpn, tmp_path):
+    net = caffe.Net(tmp_path / "net.prototxt", caffe.TEST)
+    net.blobs["info"].data[...] = [20, 20, 1]  # every anchor covers so small a picture
+    assert net.forward()["y"].tolist() == [[0, 0, 0, 19, 19]]
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("import absent_nms", ModuleNotFoundError, "absent_nms.*built-in layer"),
+        ("from . import absent", ImportError, "absent.*built-in layer"),
+        ("print 'two'", SyntaxError, "print"),
+    ],
+)
+@pytest.mark.parametrize("file", ["proposal_layer.py", "__init__.py"])
+def test_a_proposal_layer_that_cannot_be_imported_is_an_error(rpn, file, code, error, message):
+    rpn.write_text(OWN_PROPOSAL)
+    rpn.with_name(file).write_text(code)
+    with pytest.raises(error, match=message):
+        caffe.Net(rpn.parents[1] / "net.prototxt", caffe.TEST)

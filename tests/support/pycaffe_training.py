@@ -68,6 +68,32 @@ class Squares(caffe.Layer):
         bottom[0].diff[...] = top[0].diff * 2 * (bottom[0].data - bottom[1].data) / bottom[0].count
 
 
+class Keeper(caffe.Layer):
+    """Does all its work through the arrays that it took in its setup."""
+
+    def setup(self, bottom, top):
+        self.found = [bottom[index].data.copy() for index in range(len(bottom))]
+        self.blobs.add_blob(2, 2)
+        top[0].reshape(*bottom[0].shape)
+        top[0].data[...] = 5
+        self.x, self.y = bottom[0].data, top[0].data
+        self.views = {
+            "gain": [self.blobs[0].data[1, 1:]],
+            "diffs": (self.blobs[0].diff, top[0].diff),
+        }
+        self.views["gain"][0][...] = 0.5
+
+    def reshape(self, bottom, top):
+        del top[0]  # from a list of this call's own
+
+    def forward(self, bottom, top):
+        self.y[...] = self.x * self.views["gain"][0]
+
+    def backward(self, top, propagate_down, bottom):
+        own, given = self.views["diffs"]
+        own[1, 1] += (given * self.x).sum()
+
+
 def python(kind, name, wires, text=""):
     block = f'python_param {{ module: "{__name__}" layer: "{kind}" param_str: "{text}" }}'
     return f'layer {{ name: "{name}" type: "Python" {wires} {block} }}\n'
@@ -88,6 +114,18 @@ layer { name: "fc" type: "InnerProduct" bottom: "x" top: "y"
   inner_product_param { num_output: 1 weight_filler { value: 0.5 } } }
 layer { name: "loss" type: "EuclideanLoss" bottom: "y" bottom: "t" top: "loss" }
 """
+
+
+KEEPERS = (
+    """layer { name: "d" type: "DummyData" top: "a" top: "b" top: "c" top: "noise"
+  dummy_data_param { shape { dim: 1 dim: 2 } data_filler { value: 1 } data_filler { value: 2 }
+    data_filler { value: 3 } data_filler { type: "uniform" min: 4 max: 4 } } }
+layer { name: "r" type: "Reshape" bottom: "b" top: "r" reshape_param { shape { dim: -1 } } }
+layer { name: "f" type: "Flatten" bottom: "c" top: "f" }
+"""
+    + python("Keeper", "one", 'bottom: "a" bottom: "r" bottom: "f" bottom: "noise" top: "y"')
+    + python("Keeper", "two", 'bottom: "y" top: "z" loss_weight: 2')
+)
 
 
 def written(folder, text, name="net"):
@@ -132,6 +170,17 @@ def python_layers(folder):
     yield "failing", [net.blob_loss_weights["loss"], raised(net.forward)]
 
 
+def views_from_setup(folder):
+    solver = caffe.get_solver(solver_file(folder, KEEPERS, "momentum: 0.5"))
+    net = solver.net
+    yield "found", [net.layer_dict[name].found for name in ("one", "two")]
+    solver.step(2)
+    yield "trained", state(net)
+    net.save(str(Path(folder, "saved")))
+    again = caffe.Net(str(Path(folder, "net")), caffe.TEST, weights=str(Path(folder, "saved")))
+    yield "loaded", again.forward()["z"].copy()
+
+
 def solvers(folder):
     data = np.cos(np.arange(18, dtype=np.float32)).reshape(6, 3, 1, 1)
     labels = np.arange(6, dtype=np.float32)
@@ -165,7 +214,7 @@ def seeds(folder):
     yield "ranks", [caffe.solver_count(), caffe.solver_rank(), caffe.has_nccl()]
 
 
-TOPICS = {topic.__name__: topic for topic in (python_layers, solvers, seeds)}
+TOPICS = {topic.__name__: topic for topic in (python_layers, views_from_setup, solvers, seeds)}
 
 if __name__ == "__main__":
     seen = {name: dict(topic(sys.argv[1])) for name, topic in TOPICS.items()}

@@ -25,7 +25,11 @@ from .user_layer import BlobVec, FixedBlobVec, LayerPhase, UserLayer
 class _AsSetUp(Filler):
     """Whatever the user's `setup` wrote into a parameter."""
 
+    type: str = "python"
     values: Tensor | None = field(default=None, compare=False)
+
+    def check(self, shape: Shape) -> None:
+        pass
 
     def fill(self, tensor: Tensor) -> Tensor:
         return tensor if self.values is None else tensor.copy_(self.values)
@@ -75,7 +79,7 @@ class PythonLayer(Layer):
         self.call("reshape")
         vars(self.instance)["blobs"] = FixedBlobVec(self.instance.blobs)
         return [
-            Param(f"blob{index}", blob._blob.shape, _AsSetUp(values=blob._blob.data))
+            Param(f"blob{index}", blob._blob.shape, _AsSetUp(values=blob._blob.data.clone()))
             for index, blob in enumerate(self.instance.blobs)
         ]
 

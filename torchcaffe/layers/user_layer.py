@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class UserLayer(FixedAttributes):
     `backward(top, propagate_down, bottom)`.
     """
 
-    _fixed = ("blobs",)
+    _fixed: ClassVar[tuple[str, ...]] = ("blobs",)
 
     type = "Python"
     blobs: BlobVec

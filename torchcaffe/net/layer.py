@@ -13,7 +13,7 @@ from ..graph.backward import BackwardPlan
 from ..layers import Context, Source
 from ..layers.base import as_tuple
 from ..memory import Memory
-from ..shapes import Shape, count, show
+from ..shapes import Shape, check_blob_shape, count, show
 
 
 class NetLayer:
@@ -100,6 +100,18 @@ class NetLayer:
         if isinstance(self._layer, Source):
             self._top_shapes = [top.shape for top in self._tops]
         self._shape_tops()
+
+    def _foresee(self, shapes: dict[Blob, Shape]) -> bool:
+        """Check and add the tops' coming shapes, changing no blob. False if values decide them."""
+        if self._layer.shapes_depend_on_values:
+            return False
+        if isinstance(self._layer, Source):
+            return not self._layer.feeds
+        tops = self._layer.reshape(*(shapes.get(blob, blob.shape) for blob in self._bottoms))
+        for top, shape in zip(self._tops, tops, strict=True):
+            check_blob_shape(shape)
+            shapes[top] = tuple(shape)
+        return True
 
     def _shape_tops(self) -> None:
         for top, shape in zip(self._tops, self._top_shapes, strict=True):

@@ -33,6 +33,7 @@ from ..graph.early_blobs import EarlyBlobs
 from ..graph.weights import WeightsLike, stored_values
 from ..layers import Layer
 from ..layers.python import PythonLayer, python_layer
+from ..shapes import Shape
 from . import debug_info
 from .layer import NetLayer
 from .parameters import Parameters
@@ -107,6 +108,7 @@ class Net(FixedAttributes):
         self.bottom_names = {node.name: [b.name for b in node.bottoms] for node in graph.nodes}
         self._loss_terms: list[Tensor] = []
         self._sizes = SizeWatch()
+        self._most_input_values = 0
         self._before_forward: list[Callback] = []
         self._after_forward: list[Callback] = []
         self._before_backward: list[Callback] = []
@@ -169,11 +171,14 @@ class Net(FixedAttributes):
         """
         first, last = self._position(start, 0), self._position(end, -1)
         self._check_order(first, last, "forward")
-        for name, values in self._tensors(inputs, named).items():
+        given = self._tensors(inputs, named)
+        for name, values in given.items():
             try:
                 self.blobs[name].reshape(values.shape)
             except ShapeError as error:
                 raise ShapeError(f"the data of {name!r}: {error}") from None
+        self._check_coming_sizes(first, last)
+        for name, values in given.items():
             self.blobs[name].data = values
         self._run_forward(first, last)
         names = self.outputs if end is None else [top.name for top in self._graph.nodes[last].tops]
@@ -242,6 +247,7 @@ class Net(FixedAttributes):
 
     @torch.no_grad()
     def _run_forward(self, first: int, last: int) -> None:
+        self._check_coming_sizes(first, last)
         self._loss_terms = []
         if self.device.type == "cpu":
             self._sizes.note([self.blobs[name].shape for name in self.inputs])
@@ -267,6 +273,17 @@ class Net(FixedAttributes):
                 _notify(self._after_backward, index)
         if self.debug_info and (first, last) == (len(self.layers) - 1, 0):
             debug_info.log_norms(self.learnable_params)
+
+    def _check_coming_sizes(self, first: int, last: int) -> None:
+        """When the inputs grow, refuse a top past the limit before earlier ones use up memory."""
+        values = sum(self.blobs[name].count() for name in self.inputs)
+        may_reshape_later = self._before_forward or self._after_forward
+        if values > self._most_input_values and not may_reshape_later:
+            shapes: dict[Blob, Shape] = {}
+            for layer in self.layers[first : last + 1]:
+                if not self._call(layer, partial(layer._foresee, shapes)):
+                    break
+            self._most_input_values = values
 
     def _call(self, layer: NetLayer, step: Callable[[], Any]) -> Any:
         try:
