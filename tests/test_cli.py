@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,17 @@ def test_only_a_computing_command_in_its_own_process_tunes_malloc(run, pixels, m
         run(command)
         assert cli.main() == 0
     assert tuned == ["predict"]
+
+
+def test_a_label_that_stdout_cannot_encode_is_escaped(run, pixels, monkeypatch):
+    Path("labels").write_text("a\nb\n猫\n", encoding="utf-8")
+    monkeypatch.setattr(cli, "tune_allocator", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["", "predict", "n", "w", "a.png", "--labels", "labels"])
+    monkeypatch.setattr(
+        sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "cp1252", write_through=True)
+    )
+    assert cli.main() == 0
+    assert b"2  \\u732b" in raw.getvalue()
 
 
 def test_predict_prints_the_top_classes(run, pixels, tmp_path):

@@ -1,6 +1,7 @@
 """The `torchcaffe` command. A command's module is imported only when it is called."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -35,7 +36,7 @@ _TOOLS = ("convert_imageset", "compute_image_mean")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """With `argv`, it runs inside another program, whose allocator it leaves alone."""
+    """With `argv`, it runs inside another program, whose allocator and stdout it leaves alone."""
     parser = argparse.ArgumentParser(prog="torchcaffe", description="Caffe, on PyTorch.")
     parser.add_argument(
         "--version", "-version", action="version", version=f"torchcaffe {__version__}"
@@ -60,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(words[1:])
     if argv is None and name in _COMPUTING:
         tune_allocator()
+    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that its encoding lacks
 
     def run() -> int:
         with caffe_log(args, name) if name in _TOOLS else nullcontext():
