@@ -1,7 +1,10 @@
 """The data layers."""
 
 import gc
+import os
 import pickle
+import re
+import sys
 import threading
 from collections import Counter
 from pathlib import Path
@@ -24,6 +27,7 @@ from tests.support.training import (
 )
 from torchcaffe import CaffeError, CaffeWarning, FormatError, Net, ShapeError, UsageError
 from torchcaffe.data import DatumDataset
+from torchcaffe.data.images import read_image
 from torchcaffe.data.shuffling import shuffled
 from torchcaffe.formats import schema, write_blob
 
@@ -319,12 +323,14 @@ def test_settings_that_do_not_fit_the_images(settings, transform, complaint, pic
         Net(define(image_layer(settings, transform)))
 
 
-def test_a_missing_image_is_named(pictures):
-    Path("my pictures/4.png").unlink()
+def test_a_missing_image_is_named_and_read_once_it_is_back(pictures):
+    Path("my pictures/4.png").rename("4.png")
     net = Net(define(image_layer()))
     net.forward()
     with pytest.raises(FileNotFoundError, match="layer 'data'.*my pictures/4.png"):
         net.forward()
+    Path("4.png").rename("my pictures/4.png")
+    assert labels(net, 2) == [3, 4, 5, 6, 0, 1]
 
 
 def test_lists_as_people_save_them(pictures, tmp_path):
@@ -341,13 +347,71 @@ def test_lists_as_people_save_them(pictures, tmp_path):
     assert labels(Net(define(hdf5_layer("list.txt", 4, "label"))), 1) == [1, 2, 3, 1]
 
 
-def test_labels_that_caffe_would_misread(pictures):
-    Path("list.txt").write_text("my pictures/0.png 1\nmy pictures/1.png 2.7\n")
-    with pytest.warns(CaffeWarning, match="list.txt:2: the label 2.7"):
-        assert labels(Net(define(image_layer())), 1) == [1, 2, 1]
-    Path("list.txt").write_text("my pictures/0.png 1\nmy pictures/1.png cat\n")
-    with pytest.raises(FormatError, match="list.txt:2: the line ends in 'cat'"):
+@pytest.mark.parametrize("label", ["cat", "0.9", "2.7", "1.2e+01", "3,4", "2147483648", "nan"])
+def test_a_label_that_caffe_would_misread_is_refused(label, pictures):
+    Path("list.txt").write_text(f"my pictures/0.png 1\nmy pictures/1.png {label}\n")
+    with pytest.raises(FormatError, match=f"list.txt:2: the line ends in '{re.escape(label)}'"):
         Net(define(image_layer()))
+
+
+def test_a_list_has_labels_on_every_line_or_on_none(pictures):
+    Path("my pictures/0.png").rename("0042.png")
+    Path("list.txt").write_text("0042.png\n0042.png\n")
+    with pytest.warns(CaffeWarning, match="has no labels"):
+        assert labels(Net(define(image_layer())), 1) == [0, 0, 0]
+    for text, line in [("0042.png 1\n\n0042.png\n", 3), ("0042.png\n0042.png 1\n", 1)]:
+        Path("list.txt").write_text(text)
+        with pytest.raises(FormatError, match=f"list.txt:{line}: this line has no label"):
+            Net(define(image_layer()))
+    Path("list.txt").write_text("0042.png 2000000000\n0042.png 007\n0042.png -3.000e+00\n")
+    assert labels(Net(define(image_layer())), 1) == [2_000_000_000, 7, -3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are not UTF-8")
+def test_a_listed_name_may_be_any_bytes(pictures, tmp_path):
+    name = os.fsdecode(b"caf\xe9\xc2\xa0\xc2\x85")
+    write_hdf5(tmp_path, {"label": [8]})
+    Path("part0.h5").rename(f"{name}.h5")
+    Path("my pictures/0.png").rename(f"{name}.png")
+    for text, listing in [
+        (image_layer(), f"{name}.png 8"),
+        (hdf5_layer("list.txt", 1, "label"), f"{name}.h5 {name}.h5"),
+        (
+            window_layer("", "crop_size: 4", "list.txt"),
+            f"# 0\n{name}.png\n3 9 11 2\n8 1 0 0 4 4\n0 0 0 0 4 4",
+        ),
+    ]:
+        Path("list.txt").write_bytes(os.fsencode(listing))
+        assert labels(Net(define(text)), 1)[-1] == 8
+        Path("list.txt").write_text("a b", "utf-16")
+        with pytest.raises(FormatError, match="list.txt:1: this is not text in UTF-8"):
+            Net(define(text))
+
+
+@pytest.mark.parametrize("progressive", [0, 1])
+def test_a_cut_off_jpeg_is_filled_in_as_by_imread(progressive, pictures, capsys):
+    cv2 = sys.modules["cv2"]
+    pixels = np.random.default_rng(0).integers(256, size=(40, 48, 3), dtype=np.uint8)
+    whole = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_PROGRESSIVE, progressive])[1].tobytes()
+    read = 0
+    for size in [*range(100, len(whole), 131), len(whole) - 2, len(whole) - 1]:
+        Path("a.jpg").write_bytes(whole[:size])
+        if (expected := cv2.imread("a.jpg")) is None:
+            with pytest.raises(FormatError, match="a.jpg: this is not an image"):
+                read_image("a.jpg", True)
+        else:
+            np.testing.assert_array_equal(read_image("a.jpg", True), expected.transpose(2, 0, 1))
+            read += 1
+    assert read > 10
+    assert "a.jpg is cut off" in capsys.readouterr().err
+
+
+def test_an_hdf5_dataset_past_caffes_limit_is_refused(tmp_path):
+    listing = write_hdf5(tmp_path, {})
+    with h5py.File(tmp_path / "part0.h5", "w") as file:
+        file.create_dataset("data", (10**7, 1000), "f4", chunks=True)
+    with pytest.raises(ShapeError, match="part0.h5.*/data.*40.0 GB; split it"):
+        Net(define(hdf5_layer(listing, 1, "data")))
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """`torchcaffe compute_image_mean`."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 
 from ..data.databases import BACKENDS, open_database
 from ..data.datum import read_record, record_name
-from ..errors import FormatError, ShapeError
-from ..formats import write_blob
-from ..formats.files import refuse_overwriting
+from ..errors import FormatError, ShapeError, UsageError
+from ..formats import read_blob, write_blob
+from ..formats.files import check_destination, refuse_overwriting
 from ..log import logger
 from ..shapes import show
 from .caffe_flags import add_flag
+
+_LARGEST_MEAN = 2**28  # bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
     database = open_database(args.input_db, args.backend)
     if args.output_file:
         refuse_overwriting(args.output_file, database.folder.iterdir())
+        _check_output(Path(args.output_file))
     total, count = None, 0
     for count, record in enumerate(database.records(), 1):
         pixels, _ = read_record(database, record)
@@ -48,3 +52,20 @@ def run(args: argparse.Namespace) -> int:
     for channel, plane in enumerate(total):
         logger.info("mean_value channel [%d]: %g", channel, plane.mean() / count)
     return 0
+
+
+def _check_output(path: Path) -> None:
+    """An earlier mean may be replaced, but no list, model or other database."""
+    check_destination(path)
+    size = path.stat().st_size if path.is_file() else 0
+    if size and path.suffix != ".binaryproto" and not (size < _LARGEST_MEAN and _is_mean(path)):
+        raise UsageError(
+            f"{path}: this exists, and is not a mean file; remove it, or choose another name"
+        )
+
+
+def _is_mean(path: Path) -> bool:
+    try:
+        return read_blob(path).ndim >= 3
+    except FormatError:
+        return False

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..data.background import in_parallel
 from ..data.databases import BACKENDS, new_database
 from ..data.datum import encoded_datum, pixel_datum
-from ..data.feed import decoder_pool
 from ..data.image_list import Entry, ImageList
 from ..data.images import encode_image, read_image
 from ..data.shuffling import shuffled
@@ -38,14 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if (args.resize_height > 0) != (args.resize_width > 0):
-        warn("as in Caffe, images are resized only with both -resize_height and -resize_width")
+        raise UsageError("give both -resize_height and -resize_width, or neither")
     images = ImageList(args.listfile)
     logger.info("A total of %d images.", len(images))
-    stored, first_shape = 0, None
+    stored, skipped, first_shape = 0, 0, None
     with new_database(args.db_name, args.backend) as put:
         for number, (entry, result) in enumerate(_convert_all(images, args)):
             if isinstance(result, str):
                 warn(f"skipping an image, as Caffe does: {result}")
+                skipped += 1
+                if 2 * skipped > len(images):
+                    raise UsageError(
+                        f"{args.listfile}: most of its {len(images)} images cannot be read, so no "
+                        f"database is made; correct the list. {args.root_folder!r} is put directly "
+                        "in front of each path, so a folder must end with a /"
+                    )
                 continue
             shape, value = result
             first_shape = first_shape or shape
@@ -58,15 +65,10 @@ def run(args: argparse.Namespace) -> int:
             stored += 1
             if stored % 1000 == 0:
                 logger.info("Processed %d files.", stored)
-        if not stored:
-            raise UsageError(
-                f"{args.listfile}: no image could be read; {args.root_folder!r} is put directly "
-                "in front of each path, so a folder must end with a /"
-            )
     if stored % 1000:
         logger.info("Processed %d files.", stored)
-    if stored < len(images):
-        warn(f"{len(images) - stored} of the {len(images)} images were skipped")
+    if skipped:
+        warn(f"{skipped} of the {len(images)} images were skipped")
     return 0
 
 
@@ -74,7 +76,7 @@ def _convert_all(
     images: ImageList, args: argparse.Namespace
 ) -> Iterator[tuple[Entry, tuple[Shape, bytes] | str]]:
     order = shuffled(len(images), np.random.default_rng()) if args.shuffle else range(len(images))
-    entries, in_parallel = images.entries(order), decoder_pool()
+    entries = images.entries(order)
     while some := list(islice(entries, _AT_A_TIME)):
         yield from zip(some, in_parallel(partial(_convert, args), some), strict=True)
 

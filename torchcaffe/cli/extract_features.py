@@ -2,11 +2,12 @@
 
 import argparse
 from contextlib import ExitStack
+from pathlib import Path
 
 from ..blob import to_array
 from ..data.databases import BACKENDS, new_database
 from ..data.datum import pixel_datum
-from ..errors import UsageError
+from ..errors import UsageError, quoted
 from ..log import logger
 from ..net import Net
 from ..shapes import legacy_shape
@@ -27,12 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     names, folders = args.blobs.split(","), args.databases.split(",")
-    if not len(names) == len(folders) == len(set(folders)):
+    if not len(names) == len(folders) == len({Path(folder).resolve() for folder in folders}):
         raise UsageError(f"give {len(names)} different databases, one for each blob")
+    if args.batches < 1:
+        raise UsageError("the number of batches must be 1 or more")
     device = caffe_flags.chosen_devices(args.device_id if args.mode == "GPU" else None)[0]
     caffe_flags.log_device(device)
-    net = Net(args.model, args.weights, device=device, **caffe_flags.net_flags(args))
-    caffe_flags.warn_of_inputs(net, args.model)
+    net = Net(args.model, args.weights, strict=True, device=device, **caffe_flags.net_flags(args))
+    if net.inputs:
+        raise UsageError(
+            f"{args.model}: no data layer fills {quoted(net.inputs)}, so the features would be "
+            "those of zeros; add one, or use `torchcaffe predict`"
+        )
     blobs, counts = [net.blob_by_name(name) for name in names], [0] * len(names)
     with ExitStack() as stack:
         puts = [stack.enter_context(new_database(folder, args.backend)) for folder in folders]

@@ -10,8 +10,9 @@ from ..errors import FormatError
 from ..formats import schema
 from ..formats.blobs import Array
 from ..shapes import count, show
-from .databases import Database, Record
+from .databases import Database
 from .images import decode_image
+from .store import Record
 
 
 def read_record(database: Database, record: Record, color: bool | None = None) -> tuple[Array, int]:

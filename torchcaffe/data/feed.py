@@ -1,10 +1,9 @@
 """What the data layers have in common: batches that a background thread prepares."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -12,16 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import DefinitionError
+from ..errors import CaffeError, DefinitionError, UsageError
 from ..formats.blobs import Array
+from ..formats.files import FilePath
 from ..formats.schema import Message
 from ..layers import Context, Source
 from ..shapes import Shape
+from .background import Prefetcher
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_MOST_DECODERS = 8
+Batches = Iterator[Sequence[Array] | Exception]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Reader:
     dtype: torch.dtype
     rank: int = 0
     rank_count: int = 1
+    inputs: list[FilePath] = field(default_factory=list)  # which no layer of the net may overwrite
 
 
 class Feed(Source):
@@ -45,7 +47,8 @@ class Feed(Source):
             raise DefinitionError("give a batch_size of 1 or more")
         self.batch_size, self.training = batch_size, spec.phase == 0
         self._reader, self._depth = reader, max(1, spec.data_param.prefetch)
-        self._prefetcher: _Prefetcher | None = None
+        self._prefetcher: Prefetcher[list[Tensor]] | None = None
+        self._process = os.getpid()
         # Ranks that seed torch alike shuffle alike, so that their shares stay apart.
         seed = int(torch.randint(2**62, (), device="cpu"))
         self.order_rng = np.random.default_rng(seed)
@@ -54,8 +57,8 @@ class Feed(Source):
     def declared_shapes(self) -> Sequence[Shape]:
         return self.shapes
 
-    def batches(self) -> Iterator[Sequence[Array]]:
-        """An endless series, with an array for each top."""
+    def batches(self) -> Batches:
+        """An endless series, with an array for each top. See `retried` for its errors."""
         raise NotImplementedError
 
     @property
@@ -70,36 +73,37 @@ class Feed(Source):
             yield list(islice(own, self.batch_size))
 
     def forward(self, ctx: Context) -> Sequence[Tensor]:
+        device = self._reader.device
+        if self._process != os.getpid():
+            # A forked process lacks torch's threads, and would wait for them for ever.
+            torch.set_num_threads(1)
+            self._process = os.getpid()
         if self._prefetcher is None:
-            self._prefetcher = _Prefetcher(self.batches(), self._reader.device, self._depth)
-        return self._prefetcher.take()[: len(self.shapes)]
+            batches = map(partial(_tensors, device), self.batches())
+            self._prefetcher = Prefetcher(batches, self._depth)
+        try:
+            tensors = self._prefetcher.take()
+        except MemoryError as error:
+            raise UsageError(
+                f"there is not enough memory ({error}); use a smaller batch_size, prefetch or file"
+            ) from None
+        return [tensor.to(device, non_blocking=True) for tensor in tensors[: len(self.shapes)]]
 
 
-class _Prefetcher:
-    def __init__(
-        self, batches: Iterator[Sequence[Array]], device: torch.device, depth: int
-    ) -> None:
-        self._batches, self._device = batches, device
-        self._thread = ThreadPoolExecutor(1, "torchcaffe-prefetch")
-        self._ready: deque[Future[list[Tensor]]] = deque()
-        for _ in range(depth):
-            self._ready.append(self._thread.submit(self._prepare))
-
-    def take(self) -> list[Tensor]:
-        tensors = self._ready[0].result()  # a failed batch stays first, and fails again
-        self._ready.popleft()
-        self._ready.append(self._thread.submit(self._prepare))
-        return [tensor.to(self._device, non_blocking=True) for tensor in tensors]
-
-    def _prepare(self) -> list[Tensor]:
-        tensors = [torch.from_numpy(array) for array in next(self._batches)]
-        if self._device.type != "cuda":
-            return tensors
-        with torch.cuda.device(self._device):
-            return [tensor.pin_memory() for tensor in tensors]
+def retried(read: Callable[[], _Result]) -> Generator[Exception, None, _Result]:
+    """For `yield from` in `batches`: a read that fails is tried again at the next forward."""
+    while True:
+        try:
+            return read()
+        except (CaffeError, OSError, MemoryError) as error:
+            yield error
 
 
-def decoder_pool() -> Callable[[Callable[[_Item], _Result], Iterable[_Item]], Iterator[_Result]]:
-    """A `map` on several threads. OpenCV decodes without Python's lock."""
-    threads = min(_MOST_DECODERS, os.cpu_count() or 1)
-    return ThreadPoolExecutor(threads, "torchcaffe-decode").map
+def _tensors(device: torch.device, batch: Sequence[Array] | Exception) -> list[Tensor] | Exception:
+    if isinstance(batch, Exception):
+        return batch
+    tensors = [torch.from_numpy(array) for array in batch]
+    if device.type != "cuda":
+        return tensors
+    with torch.cuda.device(device):
+        return [tensor.pin_memory() for tensor in tensors]

@@ -1,19 +1,21 @@
 """Text files with an image's path and its label on each line."""
 
+import os
 import re
+import struct
 import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import FormatError, warn
 from ..formats.files import FilePath, missing_file
+from .lists import KEEP_BYTES, listed_lines
+from .open_file import OpenFile
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_INTEGER = re.compile(r"[+-]?\d{1,9}", re.ASCII)
-_OFFSET_BYTES = 8
-_KEEP_BYTES = "surrogateescape"  # of a path that is not UTF-8
+# Caffe takes a label's leading digits, so only zeros may follow them, as in 3.0 or 3.00e+00.
+_INTEGER = re.compile(rb"([+-]?0*\d{1,10})(\.0*)?([eE][+-]?0+)?")
+_PLACE = struct.Struct("=QIi")  # of a path: its offset and size, and its label
 
 
 class Entry(NamedTuple):
@@ -22,54 +24,47 @@ class Entry(NamedTuple):
 
 
 class ImageList:
-    """Checks every line, and keeps none in memory: temporary files hold them and their offsets."""
+    """Checks every line, and keeps none in memory: temporary files hold the paths and labels."""
 
     def __init__(self, path: FilePath) -> None:
         if not Path(path).exists():
             raise missing_file(path)
-        self._file, self._offsets = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
-        for file in (self._file, self._offsets):
-            weakref.finalize(self, file.close)
-        self._length, offset, cautioned = 0, 0, False
-        with Path(path).open(encoding="utf-8-sig", errors=_KEEP_BYTES) as lines:
-            for number, line in enumerate(lines, 1):
-                if text := line.strip("\ufeff").strip():  # lists get joined, each with its BOM
-                    entry, label = _split(text)
-                    if label != str(entry.label) or "\0" in text:
-                        cautioned |= _check_label(f"{path}:{number}", entry, label, cautioned)
-                    self._offsets.write(offset.to_bytes(_OFFSET_BYTES, "little"))
-                    offset += self._file.write(f"{text}\n".encode(errors=_KEEP_BYTES))
-                    self._length += 1
+        self._length, offset = 0, 0
+        first_lines: dict[bool, int] = {}  # with a label, and without
+        with tempfile.TemporaryFile() as paths, tempfile.TemporaryFile() as places:
+            for number, line in listed_lines(path):
+                name, *last = line.encode(errors=KEEP_BYTES).rsplit(None, 1)
+                label = _label(last[0], f"{path}:{number}") if last else 0
+                first_lines.setdefault(bool(last), number)
+                if len(first_lines) > 1:
+                    raise FormatError(
+                        f"{path}:{first_lines[False]}: this line has no label, but line "
+                        f"{first_lines[True]} has one; give every image a label"
+                    )
+                places.write(_PLACE.pack(offset, len(name), label))
+                offset += paths.write(name)
+                self._length += 1
+            self._paths, self._places = (OpenFile(os.dup(f.fileno())) for f in (paths, places))
         if not self._length:
             raise FormatError(f"{path}: this list is empty; write a path and a label on each line")
+        if False in first_lines:
+            warn(f"{path}: this list has no labels; each image gets 0")
 
     def __len__(self) -> int:
         return self._length
 
     def entries(self, indices: Iterable[int]) -> Iterator[Entry]:
         for index in indices:
-            self._offsets.seek(index * _OFFSET_BYTES)
-            self._file.seek(int.from_bytes(self._offsets.read(_OFFSET_BYTES), "little"))
-            yield _split(self._file.readline().decode(errors=_KEEP_BYTES).strip())[0]
+            offset, size, label = _PLACE.unpack(self._places.read(index * _PLACE.size, _PLACE.size))
+            yield Entry(self._paths.read(offset, size).decode(errors=KEEP_BYTES), label)
 
 
-def _split(text: str) -> tuple[Entry, str]:
-    """The entry, and its label as written. Caffe takes the last word's leading digits."""
-    words = text.rsplit(None, 1)
-    digits = _INTEGER.match(words[-1])
-    return Entry(words[0], int(digits[0]) if digits else 0), "".join(words[1:])
-
-
-def _check_label(place: str, entry: Entry, label: str, quiet: bool) -> bool:
-    """Return whether the label deserves a warning."""
-    if "\0" in entry.path or (label and not _NUMBER.fullmatch(label)):
+def _label(word: bytes, place: str) -> int:
+    found = _INTEGER.fullmatch(word) if len(word) < 100 else None
+    if not found or not -(2**31) <= int(found[1]) < 2**31:
         raise FormatError(
-            f"{place}: the line ends in {label[:40]!r}; it needs an image's path, a space and an "
-            "integer label, in UTF-8"
+            f"{place}: the line ends in {word[:40].decode(errors='replace')!r}; it needs an "
+            "image's path, a space and a 32-bit integer in plain digits. Give labels of another "
+            "kind through HDF5Data"
         )
-    if label and float(label) == entry.label:
-        return False
-    if not quiet:
-        fault = f"the label {label} is not a small integer" if label else "the line has no label"
-        warn(f"{place}: {fault}; as in Caffe, it is read as {entry.label}")
-    return True
+    return int(found[1])

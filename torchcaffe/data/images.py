@@ -4,17 +4,26 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import FormatError, UsageError
+from ..errors import FormatError, UsageError, printable
 from ..extras import require
 from ..formats.blobs import Array
 from ..formats.files import missing_file
+from ..log import logger
+
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
 
 
 def decode_image(content: bytes, color: bool | None, size: tuple[int, int] = (0, 0)) -> Array:
     """With `color` None, the image keeps its own channels. `size` is a height and a width."""
     cv2 = require("cv2", "images")
     flag = {None: cv2.IMREAD_UNCHANGED, True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE}[color]
-    image = cv2.imdecode(np.frombuffer(content, np.uint8), flag) if content else None
+    if _is_cut_off_jpeg(content):
+        # Caffe calls imread, in which libjpeg takes a file's end for as many end marks as it needs.
+        content += _JPEG_END * 2**15
+    try:
+        image = cv2.imdecode(np.frombuffer(content, np.uint8), flag)
+    except cv2.error:  # it is empty, or states a size past OpenCV's limit
+        image = None
     if image is None:
         raise FormatError("this is not an image that OpenCV reads, or it is cut off")
     if image.dtype != np.uint8:
@@ -27,11 +36,15 @@ def decode_image(content: bytes, color: bool | None, size: tuple[int, int] = (0,
 
 def read_image(path: str, color: bool, size: tuple[int, int] = (0, 0)) -> Array:
     try:
-        return decode_image(Path(path).read_bytes(), color, size)
+        content = Path(path).read_bytes()
+        pixels = decode_image(content, color, size)
     except FileNotFoundError:
         raise missing_file(path) from None
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
+    if _is_cut_off_jpeg(content):
+        logger.warning("%s is cut off; as in Caffe, the rest is filled in", printable(path))
+    return pixels
 
 
 def resize_image(pixels: Array, height: int, width: int) -> Array:
@@ -46,6 +59,13 @@ def encode_image(pixels: Array, extension: str) -> bytes:
             f"images cannot be encoded as {extension!r}; set encode_type to png or jpg"
         )
     return cv2.imencode(f".{extension}", _interleaved(pixels))[1].tobytes()
+
+
+def _is_cut_off_jpeg(content: bytes) -> bool:
+    return (
+        content.startswith(_JPEG_START)
+        and content.rfind(_JPEG_SCAN, max(0, content.rfind(_JPEG_END))) >= 0
+    )
 
 
 def _interleaved(pixels: Array) -> Array:

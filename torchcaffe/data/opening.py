@@ -7,7 +7,8 @@ from ..formats.schema import Message
 from ..layers import Layer, find_layer_type
 from ..layers.sources import HDF5OutputStandIn
 from .feed import Reader
-from .hdf5_layers import HDF5Data, HDF5Output
+from .hdf5_layers import HDF5Data
+from .hdf5_output import HDF5Output
 from .memory_layer import MemoryData
 from .record_layers import Data, ImageData
 from .window_layer import WindowData
@@ -21,7 +22,7 @@ def open_layer(spec: Message, reader: Reader, replaced: Collection[str]) -> Laye
     """The layer, if it is of such a type, and its tops are not `replaced` by inputs."""
     registered = find_layer_type(spec.type)
     if registered is HDF5OutputStandIn:
-        return HDF5Output(spec)
+        return HDF5Output(spec, reader.inputs)
     if registered or spec.type not in _FEEDS or spec.bottom:
         return None
     missing = [top for top in spec.top if top not in replaced]

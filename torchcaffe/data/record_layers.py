@@ -1,20 +1,23 @@
 """Data and ImageData: labelled images, through the transformer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, count, islice
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from ..errors import DefinitionError, FormatError, ShapeError
 from ..formats.blobs import Array
 from ..formats.schema import Message, enum_name
-from .databases import Record, open_database
+from .background import in_parallel
+from .databases import open_database
 from .datum import is_encoded, read_record, record_name
-from .feed import Feed, Reader, decoder_pool
+from .feed import Batches, Feed, Reader, retried
 from .image_list import Entry, ImageList
 from .images import read_image
 from .shuffling import shuffled
+from .store import Record
 from .transform import Transformer
 
 _Item = TypeVar("_Item")
@@ -26,7 +29,8 @@ class _LabelledImages(Feed, Generic[_Item]):
     def __init__(self, spec: Message, reader: Reader, batch_size: int) -> None:
         super().__init__(spec, reader, batch_size)
         self._transformer = Transformer(spec.transform_param, self.training)
-        self._top_count = len(spec.top)
+        self._top_count, self._decodes = len(spec.top), True
+        reader.inputs.append(self._transformer.mean_file)
 
     def _read(self, item: _Item) -> tuple[Array, int]:
         raise NotImplementedError
@@ -43,14 +47,15 @@ class _LabelledImages(Feed, Generic[_Item]):
         except ShapeError as error:
             raise ShapeError(f"{self._name(first)}: {error}") from None
         self.shapes = [(self.batch_size, *shape), (self.batch_size,)][: self._top_count]
-        self._map: Callable[..., Iterator[Any]] = map
         return first
 
-    def batches(self) -> Iterator[Sequence[Array]]:
-        return map(self._batch, self.in_batches(self._items))
+    def batches(self) -> Batches:
+        for items in self.in_batches(self._items):
+            yield (yield from retried(partial(self._batch, items)))
 
     def _batch(self, items: list[_Item]) -> Sequence[Array]:
-        images, labels = zip(*self._map(self._read, items), strict=True)
+        read = in_parallel(self._read, items) if self._decodes else map(self._read, items)
+        images, labels = zip(*read, strict=True)
         batch = self._transformer(images, lambda index: self._name(items[index]), self.own_rng)
         return batch, np.array(labels, np.float32)
 
@@ -64,8 +69,8 @@ class Data(_LabelledImages[Record]):
         if not settings.source:
             raise DefinitionError("give the database's folder as data_param's source")
         self._database = open_database(settings.source, enum_name(settings, "backend"))
-        if is_encoded(self._start(self._records())):
-            self._map = decoder_pool()
+        self._decodes = is_encoded(self._start(self._records()))
+        reader.inputs.extend(self._database.folder.iterdir())
 
     def _records(self) -> Iterator[Record]:
         while True:
@@ -103,7 +108,7 @@ class ImageData(_LabelledImages[Entry]):
             for _ in count()
         )
         self._start(images.entries(islice(order, skipped, None)))
-        self._map = decoder_pool()
+        reader.inputs.append(settings.source)
 
     def _read(self, item: Entry) -> tuple[Array, int]:
         return read_image(self._name(item), self._color, self._size), item.label

@@ -1,7 +1,7 @@
 """WindowData, which R-CNN is fine-tuned with."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
@@ -10,11 +10,13 @@ import numpy as np
 
 from ..errors import DefinitionError, FormatError, ShapeError
 from ..formats.blobs import Array
-from ..formats.files import read_text, require_file
+from ..formats.files import require_file
 from ..formats.schema import Message
 from ..shapes import show
-from .feed import Feed, Reader, decoder_pool
+from .background import in_parallel
+from .feed import Batches, Feed, Reader, retried
 from .images import read_image, resize_image
+from .lists import listed_lines, words
 from .transform import Transformer
 
 
@@ -54,6 +56,7 @@ class WindowData(Feed):
         self._scale = np.float32(settings.scale)  # Caffe ignores the one in transform_param
         self._mean = self._fitted_mean()
         self._paths, self._pools = _read_windows(settings)
+        reader.inputs.extend([settings.source, self._transformer.mean_file, *self._paths])
         foreground = int(np.float32(self.batch_size) * np.float32(settings.fg_fraction))
         self._counts = (self.batch_size - foreground, foreground)
         read = partial(read_image, color=True)
@@ -73,17 +76,19 @@ class WindowData(Feed):
             raise ShapeError(f"{self._transformer.mean_file}: this mean must cover {show(shape)}")
         return image
 
-    def batches(self) -> Iterator[Sequence[Array]]:
-        in_parallel, rng = decoder_pool(), self.own_rng
+    def batches(self) -> Batches:
         while True:
-            windows = [
-                _Window(*row)
-                for pool, count in zip(self._pools, self._counts, strict=True)
-                for row in rng.choice(pool, count).tolist()
-            ]
-            flips = rng.integers(1 + self._transformer.mirror, size=len(windows)).tolist()
-            batch = np.stack(list(in_parallel(self._warp, zip(windows, flips, strict=True))))
-            yield batch, np.array([window.label for window in windows], np.float32)
+            yield (yield from retried(self._batch))
+
+    def _batch(self) -> Sequence[Array]:
+        windows = [
+            _Window(*row)
+            for pool, count in zip(self._pools, self._counts, strict=True)
+            for row in self.own_rng.choice(pool, count).tolist()
+        ]
+        flips = self.own_rng.integers(1 + self._transformer.mirror, size=len(windows)).tolist()
+        batch = np.stack(in_parallel(self._warp, list(zip(windows, flips, strict=True))))
+        return batch, np.array([window.label for window in windows], np.float32)
 
     def _warp(self, drawn: tuple[_Window, bool]) -> Array:
         window, flip = drawn
@@ -136,17 +141,19 @@ def _read_windows(settings: Message) -> tuple[list[str], tuple[Array, Array]]:
     """The images' paths, and the background and foreground windows."""
     source = settings.source
     require_file(source)
-    words = (word for line in read_text(source).splitlines() for word in line.split())
+    fields = (word for _, line in listed_lines(source) for word in words(line))
     paths: list[str] = []
     background: list[tuple[int, ...]] = []
     foreground: list[tuple[int, ...]] = []
     try:
-        for mark in words:
-            index, path, _, _, _, window_count = islice(words, 6)
+        for mark in fields:
+            index, path, _, _, _, window_count = islice(fields, 6)
             if mark != "#":
                 raise ValueError(mark)
             for _ in range(int(window_count)):
-                label, overlap, x1, y1, x2, y2 = islice(words, 6)
+                label, overlap, x1, y1, x2, y2 = islice(fields, 6)
+                if not math.isfinite(float(overlap)):
+                    raise ValueError(overlap)
                 box = tuple(map(int, (x1, y1, x2, y2)))
                 if np.float32(overlap) >= settings.fg_threshold:
                     foreground.append((int(index), int(label), *box))
