@@ -11,6 +11,9 @@ FORK_OPTIONS = {
     "hed_crop": "a Crop without settings aligns its bottoms, as in HED and the first FCNs",
     "bvlc_crop": "a Crop without settings cuts at 0, as in BVLC Caffe and OpenCV",
     "bn_inverse_std": "a BN's last blob is 1/sqrt(variance + eps), as in early yjxiong weights",
+    "hed_loss": "SigmoidCrossEntropyLoss balances its two classes, as in HED",
+    "fast_rcnn_loss": "SmoothL1Loss divides by N, as in Fast R-CNN and SSD",
+    "rfcn_loss": "SmoothL1Loss obeys loss_param and by default divides by N*H*W, as in R-FCN",
 }
 ORIGINAL_CROP = "(original crop)"  # bvlc_crop, where the user has not chosen it
 

@@ -14,7 +14,7 @@ from torchcaffe.graph.dialects import settle
 from torchcaffe.layers.registry import is_from_fork, layer_variants
 
 from ..support.fork_cases import CASES
-from ..support.nets import FORCE, define, write
+from ..support.nets import define, write
 from ..support.opencv_judge import run_in_opencv4
 from ..support.recording import as_dict, assert_close, in_channels_last
 from ..support.reference import FULL, needs_opencv4
@@ -179,7 +179,7 @@ def test_parameters_follow_from_stored_ones_without_input_shapes(name):
 
 def test_every_fork_layer_has_a_case():
     used = {
-        type(resolve(settle(define(FORCE, case.text), case.weights)[0]).nodes[-1].layer)
+        type(resolve(settle(define(case.text), case.weights, case.fork_options)[0]).nodes[-1].layer)
         for case in CASES.values()
     }
     kinds = [*torchcaffe.layer_types().values(), *layer_variants()]

@@ -127,6 +127,9 @@ def test_defaults_are_the_forks():
         ("Normalize", "x", 'normalize_param { normalize_type: "L3" }', "must be"),
         ("Dropout", "x", "dropout_param { scale_train: false sample_weights_test: true }", "both"),
         ("Upsample", "x", "upsample_param { upsample_h: 8 upsample_w: 8 }", "second bottom"),
+        ("Upsample", "x", "", "give a scale"),
+        ("Upsample", "x", "upsample_param {}", "give a scale"),
+        ("Upsample", "x", "interp_param { zoom_factor: 2 }", "give a scale"),
         ("Upsample", "x x", "upsample_param { scale: 3 pad_out_h: true }", "scale of 2"),
         ("Upsample", "x x", "upsample_param { scale_h: 2 }", "both scale_h and scale_w"),
         ("Interp", "x", "interp_param { height: 3 }", "both height and width"),
@@ -141,6 +144,8 @@ def test_defaults_are_the_forks():
         ("ROIPooling", "x x", "roi_pooling_param { pooled_h: 1 pooled_w: 1 }", r"\(R, 5\)"),
         ("PSROIPooling", "x x", "", "give spatial_scale"),
         ("SmoothL1Loss", "x x", "loss_param { normalization: FULL }", "forks disagree"),
+        ("SmoothL1Loss", "x x x", "", "forks disagree.*'fast_rcnn_loss' or 'rfcn_loss'"),
+        ("SmoothL1Loss", "x x x x", "loss_param { normalization: NONE }", "forks disagree"),
         ("Proposal", "x x x", "", "at least one ratio"),
         ("Proposal", "x x x", "proposal_param { ratio: 1 scale: 1 }", "one image at a time"),
         (
@@ -257,9 +262,10 @@ def test_hed_crop_aligns_the_bottoms():
     assert torch.equal(y, net.blobs["c"].data[:, :, 3:11, 5:13])
 
 
-def test_a_crop_that_seems_to_need_it_warns_and_cuts_at_0():
-    with pytest.warns(CaffeWarning, match=r"'y' \(Crop\) at \(3, 5\).*hed_crop"):
-        net = torchcaffe.Net(define(crop_net()))
+def test_a_crop_that_the_forks_cut_differently_needs_a_choice():
+    with pytest.raises(torchcaffe.DefinitionError, match=r"'y' \(Crop\) at \(3, 5\).*hed_crop"):
+        torchcaffe.Net(define(crop_net()))
+    net = torchcaffe.Net(define(crop_net()), fork_options="bvlc_crop")
     y = net.forward(x=torch.randn(1, 1, 8, 8))["y"]
     assert torch.equal(y, net.blobs["c"].data[:, :, :8, :8])
     torchcaffe.Net(define(crop_net(crop="crop_param {}")))
@@ -285,9 +291,15 @@ def test_an_unknown_option_is_refused():
         torchcaffe.load(define(crop_net()), fork_options=["hed-crop"])
 
 
+@pytest.mark.parametrize("options", [["hed_crop", "bvlc_crop"], ["rfcn_loss", "fast_rcnn_loss"]])
+def test_options_that_contradict_are_refused(options):
+    with pytest.raises(torchcaffe.UsageError, match="choose one"):
+        torchcaffe.load(define(crop_net()), fork_options=options)
+
+
 def test_the_commands_take_fork_options(run, tmp_path):
     write(tmp_path, crop_net())
-    assert "hed_crop" in run("inspect net.prototxt")
+    assert "hed_crop" in run("inspect net.prototxt", expect=1)
     assert "Notes" not in run("inspect net.prototxt --fork-option hed_crop")
 
     case = CASES["bn_inverse_std"]

@@ -47,6 +47,28 @@ def test_groups_do_not_meet(eta, device):
     assert suppress(boxes, 0.7, eta=eta, groups=groups).tolist() == want
 
 
+@pytest.mark.parametrize(("eta", "limit"), [(1, None), (0.97, None), (1, 1100)])
+def test_many_groups_take_their_turns(eta, limit, device):
+    boxes, groups = grid_boxes(0, 1500), np.random.default_rng(1).geometric(0.2, 1500)
+    members = [np.flatnonzero(groups == group) for group in set(groups)]
+    want = sorted(i for own in members for i in own[greedy(boxes[own], 0.9, eta=eta)])
+    boxes, groups = torch.tensor(boxes, device=device), torch.tensor(groups, device=device)
+    assert len(want) > 1100
+    assert suppress(boxes, 0.9, eta=eta, limit=limit, groups=groups).tolist() == want[:limit]
+
+
+def test_comparisons_grow_with_the_groups_and_not_with_their_square():
+    def work(groups):
+        left = torch.arange(200.0 * groups)
+        boxes = torch.stack([left, left * 0, left + 1, left * 0 + 1], 1)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            suppress(boxes, 0.5, groups=torch.arange(len(boxes)) % groups)
+        products = [event for event in profile.events() if event.name == "aten::mv"]
+        return sum(np.prod(event.input_shapes[0]) for event in products)
+
+    assert 0 < work(40) < 5 * work(10)
+
+
 def test_a_chain_of_overlaps_keeps_every_other_box(device):
     left = torch.arange(1500.0, device=device)
     boxes = torch.stack([left, left * 0, left + 2, left * 0 + 1], 1)

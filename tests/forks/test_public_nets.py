@@ -167,20 +167,34 @@ def test_waifu2x_doubles_a_picture():
 
 def test_hed_has_its_published_offsets():
     prototxt = MODELS / "definitions/hed/deploy.prototxt"
-    with pytest.warns(torchcaffe.CaffeWarning, match="hed_crop"):
+    with pytest.raises(torchcaffe.DefinitionError, match="hed_crop"):
         torchcaffe.load(prototxt, device="meta")
     model = torchcaffe.load(prototxt, device="meta", fork_options=["hed_crop"])
     crops = [child.layer.offset for child in model.children() if child.layer.type == "Crop"]
     assert crops == [(n, n) for n in (34, 35, 36, 38, 42)]
 
 
-def test_nvcaffes_resnet_has_a_gradient_for_every_parameter():
-    shapes = {"data": (2, 3, 224, 224), "label": (2,)}
-    prototxt = MODELS / "definitions/nvcaffe/resnet18_train_val.prototxt"
-    model = torchcaffe.load(prototxt, phase="train", input_shapes=shapes, device="meta")
-    given = [torch.empty(shape, device="meta") for shape in shapes.values()]
-    as_dict(model, model(*given))["loss"].backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
+def test_nvcaffes_resnet_has_the_slope_that_its_gradients_promise():
+    definition = read_definition(MODELS / "definitions/nvcaffe/resnet18_train_val.prototxt")
+    for spec in definition.message.layer:  # so that a small picture will do
+        if spec.type == "Pooling" and spec.pooling_param.pool == spec.pooling_param.AVE:
+            spec.pooling_param.Clear()
+            spec.pooling_param.MergeFrom(type(spec.pooling_param)(pool="AVE", global_pooling=True))
+    given = {
+        "data": torch.randn(3, 3, 48, 48).double(),
+        "label": torch.tensor([3.0, 7, 1]).double(),
+    }
+    shapes = {name: values.shape for name, values in given.items()}
+    model = torchcaffe.load(definition, phase="train", input_shapes=shapes, dtype=torch.float64)
+    before = as_dict(model, model(**given))["loss"]
+    before.backward()
+    norms = [parameter.grad.norm() for parameter in model.parameters()]
+    assert min(norms) > 1e-6
+    with torch.no_grad():  # a step of one length for each, so that none hides behind another
+        for parameter, norm in zip(model.parameters(), norms, strict=True):
+            parameter += 1e-9 * parameter.grad / norm
+        after = as_dict(model, model(**given))["loss"]
+    assert (after - before).item() / 1e-9 == pytest.approx(sum(norms).item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(

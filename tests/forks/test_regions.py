@@ -70,6 +70,17 @@ def test_psroi_pooling(seed, device):
     assert_close(results["y"], loops.psroi_pool(x, rois, 2, k, scale))
 
 
+def test_psroi_pooling_keeps_nan_and_infinity_to_their_bins(device):
+    x = np.ones((2, 1, 1, 6))
+    x[0, 0, 0, :4] = np.nan, 3, np.inf, -np.inf
+    spans = [(0, 0, 1), (0, 1, 1), (0, 1, 2), (0, 2, 3), (0, 3, 4), (0, 4, 5), (1, 0, 5)]
+    given = {"x": x, "rois": np.array([[n, left, 0, right, 0] for n, left, right in spans], float)}
+    block = "psroi_pooling_param { output_dim: 1 group_size: 1 spatial_scale: 1 }"
+    net = torchcaffe.Net(define(one_layer("PSROIPooling", block, **given)), device=device)
+    got = net.forward(given)["y"].flatten().cpu()
+    np.testing.assert_allclose(got, [np.nan, 3, np.inf, np.nan, -np.inf, 1, 1], 1e-6)
+
+
 ROI_POOLING = "roi_pooling_param { pooled_h: 1 pooled_w: 2 }"
 
 

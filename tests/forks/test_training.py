@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import torchcaffe
+from torchcaffe import formats
 
 from ..support import fork_loops as loops
 from ..support.fork_cases import CASES, normal
@@ -148,3 +149,82 @@ def test_working_in_place_changes_no_gradient(name):
         dx = net.backward({top: y.sin()})["x0"]
         found.append([dx.flatten(), *(blob.diff for blob in net.learnable_params)])
     torch.testing.assert_close(*found)
+
+
+def loss_net(kind, bottoms, settings="", shape=(2, 4, 3, 5)):
+    return define(FORCE, inputs(a=shape, b=shape), layer(kind, bottoms, settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("bottoms", "settings", "options", "divisor"),
+    [
+        ("a b", "", ["rfcn_loss"], 30),
+        ("a b a", "loss_param { normalize: true }", ["rfcn_loss"], 30),
+        ("a b", "loss_param { normalize: false }", ["rfcn_loss"], 2),
+        ("a b", "loss_param { normalization: NONE }", ["rfcn_loss"], 1),
+        ("a b", "loss_param { normalization: NONE }", ["fast_rcnn_loss"], 2),
+        ("a b", "loss_param { normalization: BATCH_SIZE }", [], 2),
+        ("a b a a", "", [], 2),
+        ("a b a a", "", ["rfcn_loss"], 2),
+        ("a b", "smooth_l1_loss_param { sigma: 1 }", [], 2),
+    ],
+)
+def test_smooth_l1_divides_as_its_fork_does(bottoms, settings, options, divisor):
+    net = torchcaffe.Net(loss_net("SmoothL1Loss", bottoms, settings), fork_options=options)
+    loss = net.forward(a=np.ones((2, 4, 3, 5)), b=np.full((2, 4, 3, 5), -2))["y"]
+    assert loss.item() == pytest.approx(120 * 2.5 / divisor)
+    assert_close(net.backward()["b"], np.full((2, 4, 3, 5), -1 / divisor))
+
+
+def test_smooth_l1_is_refused_once_a_size_makes_the_forks_differ():
+    model = torchcaffe.load(loss_net("SmoothL1Loss", "a b", shape=(2, 4, 1, 1)))
+    assert model(torch.ones(2, 4, 1, 1), torch.zeros(2, 4, 1, 1)) == 2
+    with pytest.raises(torchcaffe.DefinitionError, match=r"by 2, and R-FCN's by 6"):
+        model(torch.ones(2, 4, 1, 3), torch.zeros(2, 4, 1, 3))
+
+
+def test_heds_loss_passes_over_other_labels_but_gives_them_a_gradient():
+    x, labels = normal(2, 1, 2, 3), np.array([1, 0, 0, 0, 0.5, 0, 1, 1, 0, 1, 2, 0])
+    definition = loss_net("SigmoidCrossEntropyLoss", "a b", shape=x.shape)
+    net = torchcaffe.Net(definition, fork_options=["hed_crop", "hed_loss"])
+    loss, diff = loops.balanced_loss(x, labels.reshape(x.shape))
+    assert_close(net.forward(a=x, b=labels.reshape(x.shape))["y"], loss)
+    assert_close(net.backward()["a"], diff)
+
+
+def test_hed_crop_leaves_the_loss_to_be_chosen():
+    definition = loss_net("SigmoidCrossEntropyLoss", "a b")
+    with pytest.raises(torchcaffe.DefinitionError, match=r"layer 'y' .*'hed_loss'"):
+        torchcaffe.Net(definition, fork_options="hed_crop")
+    assert torchcaffe.load(definition, outputs="a", fork_options="hed_crop").output_names == ["a"]
+    plain = loss_net("SigmoidCrossEntropyLoss", "a b", "loss_param { normalization: BATCH_SIZE }")
+    loss = torchcaffe.Net(plain, fork_options="hed_crop").forward()["y"]
+    assert loss.item() == pytest.approx(60 * np.log(2))
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("file", ["w.caffemodel", "w.h5"])
+@pytest.mark.parametrize(
+    ("given", "legacy", "saved"),
+    [
+        ((1, 3), False, (1, 3)),
+        ((1, 1, 1, 3), True, (1, 3)),
+        ((1, 3, 1, 1), False, (1, 3, 1, 1)),
+        ((1, 3, 1, 1), True, (1, 3, 1, 1)),
+    ],
+)
+def test_bn_is_saved_in_the_shape_that_its_fork_loads(given, legacy, saved, file, late, tmp_path):
+    values = np.arange(12, dtype="f").reshape(4, *given)
+    blobs = {index: formats.StoredBlob(blob, legacy=legacy) for index, blob in enumerate(values)}
+    weights = formats.StoredWeights([formats.StoredLayer("y", blobs)])
+    definition = define(inputs(x=(1, 3, 2, 2)), layer("BN"))
+    net = torchcaffe.Net(definition, None if late else weights)
+    if late:
+        net.copy_from(weights)
+    net.save(tmp_path / file)
+    (written,) = (one for one in formats.read_weights(tmp_path / file).layers if one.blobs)
+    assert [blob.data.tolist() for blob in written.blobs.values()] == [
+        blob.reshape(saved).tolist() for blob in values
+    ]
+    state = torchcaffe.load(definition, weights).state_dict()
+    assert {tensor.shape for tensor in state.values()} == {(1, 3, 1, 1)}

@@ -95,7 +95,7 @@ def _reorg(x, stride, reverse, opencv=False):
 
 
 def _nearest(x, scale):
-    block = f"upsample_param {{ scale: {scale} }}" if scale > 1 else ""
+    block = f"upsample_param {{ scale: {scale} }}"
     return Case("Upsample", block, [x], lambda x: loops.nearest(x, scale))
 
 
@@ -204,7 +204,7 @@ CASES = {
     "axpy_flat": Case("Axpy", "", [normal(2, 4), X, normal(*X.shape)], loops.axpy),
     "nearest": _nearest(X[:, :2], 2),
     "nearest_by_3": _nearest(normal(2, 2, 3), 3),
-    "nearest_default": _nearest(X, 1),
+    "nearest_by_1": _nearest(X, 1),
     "unpool": _unpool("", (4, 6)),
     "unpool_pad_out": _unpool("scale_h: 2 scale_w: 3 pad_out_h: true", (3, 9)),
     "unpool_size": _unpool("upsample_h: 5 upsample_w: 7 scale: 3", (5, 7)),
@@ -310,6 +310,28 @@ CASES = {
     "smooth_l1": _smooth_l1(2, 1),
     "smooth_l1_inside": _smooth_l1(3, 1),
     "smooth_l1_both": _smooth_l1(4, 1.5),
+    "smooth_l1_fast_rcnn": Case(
+        "SmoothL1Loss",
+        "loss_param { normalization: FULL }",
+        [X, X[::-1] * 2],
+        loops.smooth_l1,
+        fork_options=("fast_rcnn_loss",),
+    ),
+    "smooth_l1_rfcn": Case(
+        "SmoothL1Loss",
+        "",
+        [X, X[::-1] * 2],
+        lambda a, b: loops.smooth_l1(a, b) / (a.shape[2] * a.shape[3]),
+        fork_options=("rfcn_loss",),
+    ),
+    "hed_loss": Case(
+        "SigmoidCrossEntropyLoss",
+        "",
+        [X, (X[::-1] > 0.5).astype(float)],
+        lambda x, labels: loops.balanced_loss(x, labels)[0],
+        discrete=(1,),
+        fork_options=("hed_loss",),
+    ),
     "center_loss": Case(
         "CenterLoss",
         "center_loss_param { num_output: 3 }",

@@ -132,6 +132,19 @@ def smooth_l1(a, b, inside=None, outside=None, sigma=1):
     return np.array(total / len(a))
 
 
+def balanced_loss(x, labels):
+    """The loss, and the bottom's diff."""
+    total, diff = 0, np.zeros_like(x)
+    for at in np.ndindex(x.shape):
+        ones, zeros = (labels[at[0]] == 1).sum(), (labels[at[0]] == 0).sum()
+        p, label = 1 / (1 + np.exp(-x[at])), labels[at]
+        weight = {1: zeros / (ones + zeros), 0: ones / (ones + zeros)}.get(label)
+        if weight is not None:
+            total -= weight * np.log(p if label else 1 - p)
+        diff[at] = (p - label) * (1 if weight is None else weight)
+    return np.array(total / len(x)), diff / len(x)
+
+
 def center_loss(x, labels, centers):
     terms = [((row.ravel() - centers[int(j)]) ** 2).sum() for row, j in zip(x, labels, strict=True)]
     return np.array(sum(terms) / (2 * len(x)))

@@ -55,6 +55,8 @@ def settle(
         for layer in layers:
             if layer.type == "BN" and not given(layer.bn_param, *SEGNET_BN_FIELDS):
                 layer.bn_param.inverse_std = True
+    for layer in (layer for layer in layers if not is_users_type(layer.type)):
+        _settle_loss(layer, options)
     if "hed_crop" in options:
         _align_crops(definition)
     elif "bvlc_crop" in options or ORIGINAL_CROP in options:
@@ -70,8 +72,9 @@ def _read_options(fork_options: Iterable[str]) -> list[str]:
             raise UsageError(
                 f"unknown fork option {option!r}{hint}; the options are {quoted(FORK_OPTIONS)}"
             )
-    if "hed_crop" in options and "bvlc_crop" in options:
-        raise UsageError("choose one of the fork options 'hed_crop' and 'bvlc_crop'")
+    for one, other in (("hed_crop", "bvlc_crop"), ("fast_rcnn_loss", "rfcn_loss")):
+        if one in options and other in options:
+            raise UsageError(f"choose one of the fork options {one!r} and {other!r}")
     return options
 
 
@@ -125,6 +128,21 @@ def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:
             settings.bias_term = size == 5
 
 
+def _settle_loss(layer: Message, options: list[str]) -> None:
+    settings = layer.loss_param
+    if layer.type == "SmoothL1Loss":
+        if "fast_rcnn_loss" in options:
+            layer.ClearField("loss_param")
+            layer.loss_param.normalization = "BATCH_SIZE"
+        elif "rfcn_loss" in options:
+            settings.pre_fixed_normalizer = settings.pre_fixed_normalizer  # only R-FCN's has it
+    elif layer.type == "SigmoidCrossEntropyLoss":
+        if "hed_loss" in options:
+            settings.balance = "BY_IMAGE"
+        elif "hed_crop" in options and not given(settings, "balance", "normalization"):
+            settings.balance = "UNDECIDED"
+
+
 def _cut_crops_at_zero(definition: Definition, is_chosen: bool) -> None:
     if not is_chosen and (shifted := shifted_crops(definition.message)):
         warn(f"{definition.source}: {describe_shift(definition.message, shifted)}")
@@ -143,8 +161,3 @@ def _align_crops(definition: Definition) -> None:
                 "hed_crop asks; give this layer a crop_param with its offset"
             )
         layer.crop_param.offset.extend(offsets)
-    if losses := [layer.name for layer in layers if layer.type == "SigmoidCrossEntropyLoss"]:
-        warn(
-            f"{definition.source}: HED's fork also balances the classes in {quoted(losses)}; "
-            "here these losses are BVLC Caffe's"
-        )

@@ -14,6 +14,7 @@ from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
+from ..layers.forks.pspnet import BN
 from ..shapes import count, show
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
@@ -197,6 +198,7 @@ def to_stored(
 
     def blob(node: Node, index: int) -> StoredBlob:
         param, shape = node.params[index], node.param_specs[index].shape
+        shape = node.layer.saved_shape() if isinstance(node.layer, BN) else shape
         stored_diff = to_array(diff(param)).reshape(shape) if diff else None
         return StoredBlob(to_array(data(param)).reshape(shape), stored_diff)
 

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     dropout,
     face,
     fast_rcnn,
+    hed,
     intel,
     nvidia,
     proposal,

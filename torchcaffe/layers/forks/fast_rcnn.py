@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ...errors import DefinitionError, ShapeError, UnsupportedError
-from ...formats.schema import Message, enum_name, given
+from ...errors import DefinitionError, ShapeError
+from ...formats.schema import Message
 from ...shapes import Shape, count, show
 from ..base import Context, Diffs, Layer
-from ..loss import Loss
+from ..loss import NormalisedLoss
 from ..pooling_window import lowest, without_nan
 from ..registry import register_layer
 from .range_max import Span, rectangle_maxima
@@ -64,27 +64,29 @@ def _spans(start: Tensor, end: Tensor, bins: int, length: int) -> Span:
     return bin_spans(bin_edges((end - start + 1).clamp(min=1), bins), length, start[:, None])
 
 
+def is_faster_rcnns(spec: Message) -> bool:
+    """R-FCN's SmoothL1Loss has neither a sigma nor outside weights."""
+    return len(spec.bottom) == 4 or bool(spec.HasField("smooth_l1_loss_param"))
+
+
 @register_layer("SmoothL1Loss")
-class SmoothL1Loss(Loss):
+class SmoothL1Loss(NormalisedLoss):
     """Quadratic within 1/`sigma`² and linear beyond, with optional inside and outside weights."""
 
     bottom_count = (2, 4)
     refused_bottoms = ()
     unforced_bottoms = ()
+    normalization = "BATCH_SIZE"
+    _is_rfcns = False
 
     def __init__(self, spec: Message) -> None:
         self.sigma: float = spec.smooth_l1_loss_param.sigma
         if not self.sigma:
             raise DefinitionError("sigma must not be 0")
+        # Fast and Faster R-CNN always divide by axis 0. R-FCN obeys loss_param.
         settings = spec.loss_param
-        if given(settings, "normalization"):
-            by_batch = enum_name(settings, "normalization") == "BATCH_SIZE"
-        else:
-            by_batch = not (given(settings, "normalize") and settings.normalize)
-        if not by_batch:
-            raise UnsupportedError(
-                "the forks disagree on loss_param here; remove it to divide by axis 0"
-            )
+        self._read_loss_param(settings, "BATCH_SIZE" if is_faster_rcnns(spec) else "VALID")
+        self._is_rfcns = settings.HasField("pre_fixed_normalizer")
 
     def reshape(self, a: Shape, *others: Shape) -> list[Shape]:
         for other in others:
@@ -93,6 +95,12 @@ class SmoothL1Loss(Loss):
                 raise ShapeError(
                     f"the bottoms must have one count, but have {show(a)} and {show(other)}"
                 )
+        if not self._is_rfcns and a[0] and self._divisor(a) != a[0]:
+            raise DefinitionError(
+                f"the forks disagree at shape {show(a)}: Fast R-CNN's divides by {a[0]}, and "
+                f"R-FCN's by {self._divisor(a)}. Choose with the fork option 'fast_rcnn_loss' or "
+                "'rfcn_loss'"
+            )
         return [()]
 
     def forward(self, ctx: Context, a: Tensor, b: Tensor, *weights: Tensor) -> Tensor:
@@ -105,8 +113,13 @@ class SmoothL1Loss(Loss):
             for factor in factors:
                 slope = slope * factor
             ctx.save(slope)
-        return (terms * factors[1] if len(factors) > 1 else terms).sum() / a.shape[0]
+        return (terms * factors[1] if len(factors) > 1 else terms).sum() / self._divisor(a.shape)
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
-        diff = ctx.saved[0] * (g / ctx.shapes[0][0])
+        diff = ctx.saved[0] * (g / self._divisor(ctx.shapes[0]))
         return diff, -diff.reshape(ctx.shapes[1]) if ctx.needs[1] else None
+
+    def _divisor(self, a: Shape) -> int:
+        if self.normalization == "NONE":
+            return 1
+        return a[0] if self.normalization == "BATCH_SIZE" else a[0] * count(a[2:])

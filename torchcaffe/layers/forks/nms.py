@@ -7,6 +7,8 @@ __all__ = ["suppress"]
 
 # Memory grows with this times the number of boxes kept, never with the square of their number.
 _BLOCK = 256
+# Up to this limit, taking the best boxes of all groups first ends the work soonest.
+_FEW = 4 * _BLOCK
 
 
 def suppress(
@@ -33,9 +35,14 @@ def suppress(
     thresholds = _thresholds(threshold, eta, boxes, limit)
     columns = _with_areas(boxes, offset)
     order = torch.arange(len(boxes), device=boxes.device)
-    kept = order[:0]
-    for block in order.split(_BLOCK):
-        if len(kept) >= limit:
+    kept, finished = order[:0], []
+    in_turn = groups if limit > _FEW else None
+    for block in (order if in_turn is None else in_turn.argsort(stable=True)).split(_BLOCK):
+        if in_turn is not None:  # the boxes of a finished group are no one's rivals
+            is_open = in_turn[kept] == in_turn[block[:1]]
+            finished.append(kept[~is_open])
+            kept = kept[is_open]
+        elif len(kept) >= limit:
             break
         rivals = torch.cat([kept, block])
         overlaps = _overlaps(columns[:, block], columns[:, rivals], offset, must_touch)
@@ -43,7 +50,7 @@ def suppress(
         if groups is not None:
             competes &= groups[block, None] == groups[rivals]
         kept = rivals[_settle(overlaps, competes, thresholds, inclusive)]
-    return kept[:limit]
+    return (torch.cat([*finished, kept]).sort().values if finished else kept)[:limit]
 
 
 def _thresholds(first: float, eta: float, like: Tensor, most: int) -> Tensor:

@@ -80,7 +80,7 @@ class NvidiaBatchNorm(AffineNorm):
 
     def caution(self, x: Shape) -> str | None:
         if self._overruled:
-            return "as in NVCaffe on a CPU, the phase picks the statistics, not use_global_stats"
+            return "as in NVCaffe, the phase picks the statistics, not use_global_stats"
         return None
 
     def forward(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...errors import DefinitionError, ShapeError
 from ...fillers import Filler
+from ...formats import StoredBlob
 from ...formats.schema import Message, given
 from ...shapes import Shape, require_axes, show
 from ..base import Context, Diffs, Layer, Param, aten
@@ -20,12 +21,16 @@ BN_FIELDS = ("slope_filler", "bias_filler", "momentum", "eps", "frozen", "invers
 class BN(AffineNorm):
     """yjxiong's and PSPNet's four blobs: a scale, a shift and moving statistics; `frozen`."""
 
+    # The forks' loaders want their own shape: (1, C) in yjxiong's, (1, C, 1, 1) in PSPNet's.
+    _saves_rows = False
+
     def __init__(self, spec: Message) -> None:
         settings = spec.bn_param
         self.eps: float = settings.eps
         self.momentum: float = settings.momentum
         self.frozen: bool = settings.frozen
         self.inverse_std: bool = settings.inverse_std
+        self._saves_rows = self.inverse_std
         self._scale = Filler.from_message(settings.slope_filler)
         self._shift = Filler.from_message(settings.bias_filler)
 
@@ -40,6 +45,16 @@ class BN(AffineNorm):
             Param("running_mean", shape, learned=False, multiplier=0),
             Param(spread, shape, start, learned=False, multiplier=0),
         ]
+
+    def arrange_stored(self, stored: dict[int, StoredBlob]) -> dict[int, StoredBlob]:
+        if 0 in stored:
+            row, column = (1, self.channels), (1, self.channels, 1, 1)
+            self._saves_rows = stored[0].fits(row) and not stored[0].fits(column)
+        return stored
+
+    def saved_shape(self) -> Shape:
+        """That of the fork which wrote the last weights that it was given."""
+        return (1, self.channels) if self._saves_rows else (1, self.channels, 1, 1)
 
     def forward(
         self, ctx: Context, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, spread: Tensor

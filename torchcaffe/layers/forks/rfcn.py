@@ -8,6 +8,7 @@ from ...formats.schema import Message
 from ...shapes import Shape, show
 from ..base import Context, Diffs, Layer
 from ..registry import register_layer
+from ..tracing import is_eager_on_cpu
 from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
 
 
@@ -36,7 +37,7 @@ class PSROIPooling(Layer):
         return [(rois[0], self.output_dim, self.group_size, self.group_size)]
 
     def forward(self, ctx: Context, x: Tensor, rois: Tensor) -> Tensor:
-        (batch, _, height, width), k = x.shape, self.group_size
+        batch, _, height, width = x.shape
         images, corners = read_rois(rois, batch)
         x1, y1, x2, y2 = round_as_c(corners).unbind(1)  # before scaling, unlike ROIPooling
         # A bin's mean is a product of the map with weights for its rows and for its columns.
@@ -47,10 +48,21 @@ class PSROIPooling(Layer):
         columns = self._weights(x1, x2, width, x).transpose(0, 1)  # (bin column, R, W)
         ctx.save(rows, columns)
 
+        if is_eager_on_cpu(x) and x.sum().isfinite():
+            y = self._means(x, rows, columns)
+        else:  # a weight of 0 would carry a NaN or an infinity into bins that do not hold it
+            y = self._means(x.nan_to_num(0, 0, 0), rows, columns)
+            for infinity in (torch.inf, -torch.inf):
+                marked = ((x == infinity) | x.isnan()).to(x.dtype)
+                y = torch.where(self._means(marked, rows, columns) > 0, y + infinity, y)
+        return images.flag(y).permute(2, 3, 0, 1).contiguous()
+
+    def _means(self, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """(bin row, bin column, R, output_dim)."""
+        (batch, _, height, width), k = x.shape, self.group_size
         maps = x.reshape(batch, self.output_dim, k, k, height, width).permute(2, 3, 5, 1, 0, 4)
         sums = (columns @ maps.flatten(3)).unflatten(3, (self.output_dim, batch * height))
-        y = (sums @ rows[:, None, :, :, None]).squeeze(4)  # (bin row, bin column, R, output_dim)
-        return images.flag(y).permute(2, 3, 0, 1).contiguous()
+        return (sums @ rows[:, None, :, :, None]).squeeze(4)
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         if not ctx.needs[0]:

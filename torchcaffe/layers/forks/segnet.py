@@ -79,7 +79,10 @@ class Unpool(Layer):
         return [(*x[:2], *self._output_size(x))]
 
     def forward(self, ctx: Context, x: Tensor, mask: Tensor) -> Tensor:
-        size, values = self._output_size(x.shape), x.flatten(2)
+        return self._scatter(ctx, x, mask, self._output_size(x.shape))
+
+    def _scatter(self, ctx: Context, x: Tensor, mask: Tensor, size: Shape) -> Tensor:
+        values = x.flatten(2)
         targets = _read_mask(mask.flatten(2), count(size))
         ctx.save(targets.safe)
         # Where positions repeat the last value wins, which a plain scatter does not promise.

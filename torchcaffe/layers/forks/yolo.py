@@ -24,9 +24,12 @@ class Upsample(Layer):
                 f"SegNet's {quoted(others)} need a pooling mask as a second bottom; with one "
                 "bottom, give only scale"
             )
-        self.scale: int = settings.scale if given(settings, "scale") else 1
-        if not self.scale:
-            raise DefinitionError("scale must be above 0")
+        self.scale: int = settings.scale
+        if not self.scale:  # the forks' default is 1 or 2, and some size the top in other ways
+            raise DefinitionError(
+                "give a scale above 0, as in upsample_param { scale: 2 }; the forks differ in its "
+                "default. SegNet's Upsample needs a pooling mask as a second bottom"
+            )
 
     def reshape(self, x: Shape) -> list[Shape]:
         if len(x) < 2:
