@@ -51,6 +51,16 @@ TWO_LAYERS_IN_OPENCV = [
     layer("ReLU", "z", "z", name="relu"),
     conv("z", "out", name="named otherwise"),
 ]
+REGIONS = (
+    inputs(x=(1, 4, 6, 6), rois=(3, 5))
+    + layer("ROIPooling", "x rois", "a", "roi_pooling_param { pooled_h: 2 pooled_w: 3 }")
+    + layer(
+        "PSROIPooling",
+        "x rois",
+        "b",
+        "psroi_pooling_param { spatial_scale: 1 output_dim: 1 group_size: 2 }",
+    )
+)
 GAIN = (
     "param { lr_mult: 1 } gain_param { gain: 2.5 way: UP inner { depth: 3 } } crop_param { axis: 1"
     " offset: 2 offset: 3 } convolution_param { bias_term: false weight_filler { type: 'msra' } }"
@@ -92,6 +102,15 @@ def make_calls(folder):
         "description": (scripts.describe, in_place),
         "description of an SSD": (scripts.describe, ssd),
         "ids": (scripts.ids, files("two", TWO_LAYERS_IN_OPENCV)),
+        "sizes": (scripts.sizes, in_place, [(3, 3, 6, 6)]),
+        "sizes of an SSD": (scripts.sizes, ssd, [(2, 3, 17, 50)]),
+        "sizes of two in one": (
+            scripts.sizes,
+            files("two", TWO_LAYERS_IN_OPENCV),
+            [(1, 2, 1, 1), (1, 2, 3, 3)],
+        ),
+        "sizes of regions": (scripts.sizes, REGIONS, [(1, 4, 6, 6), (3, 5)]),
+        "forms": (scripts.call_forms, in_place, draw(2, 3, 6, 6)),
         "every layer": (scripts.every_layer, in_place, draw(2, 3, 6, 6)),
         "readers": (scripts.from_buffers, *in_place, draw(1, 3, 6, 6)),
         "two inputs": (scripts.forward, two_inputs, {"b": draw(1, 2), "": draw(1, 2)}),
@@ -144,6 +163,16 @@ def make_calls(folder):
             {**prepared, "setInputSize": (16, 12), "setInputMean": [(1, 2, 3)]},
             "predict",
         ),
+        "swapped, and other outputs": (
+            scripts.use_model,
+            "Model",
+            in_place,
+            frame,
+            {"setInputSwapRB": [True], "setInputScale": [0.01], "setOutputNames": [["fc", "sum"]]},
+            "predict",
+            None,
+        ),
+        "NMS across classes": (scripts.nms_across_classes, ssd, frame),
         "segment": (scripts.use_model, "SegmentationModel", maps, frame, prepared, "segment"),
         "keypoints": (scripts.use_model, "KeypointsModel", maps, frame, prepared, "estimate", 2),
     }

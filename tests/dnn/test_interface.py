@@ -1,15 +1,19 @@
 """What torchcaffe.dnn does beyond OpenCV 4, what it refuses, and `install`."""
 
+import gc
 import pickle
 import subprocess
 import sys
+import weakref
 
+import h5py
 import numpy as np
 import pytest
 import torch
 
 from torchcaffe import (
     CaffeWarning,
+    DefinitionError,
     FormatError,
     ShapeError,
     UnsupportedError,
@@ -22,6 +26,7 @@ from torchcaffe.dnn import custom_layers, opencv
 from torchcaffe.dnn.custom_params import layer_params
 
 from ..support import opencv_scripts, ssd_loops
+from ..support.fork_cases import stored
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.ssd_nets import detection_net, in_ssd_order, random_detection, write_random_weights
 
@@ -95,18 +100,88 @@ def test_a_convolution_answers_to_its_own_name_too():
 def test_hdf5_weights_with_shared_parameters(tmp_path):
     shared = 'param { name: "w" } param { name: "b" }'
     parts = inputs(x=(2, 3)), fc("x", "a/1", settings=shared), fc("x", "b", settings=shared)
-    blobs = {0: formats.StoredBlob(np.ones((2, 3), "f")), 1: formats.StoredBlob(np.ones(2, "f"))}
-    layers = [formats.StoredLayer("a/1", blobs), formats.StoredLayer("b", blobs, frozenset(blobs))]
-    formats.write_weights(tmp_path / "w.h5", formats.StoredWeights(layers))
+    with h5py.File(tmp_path / "w.h5", "w") as file:
+        file["data/a/1/0"], file["data/a/1/1"] = np.ones((2, 3), "f"), np.ones(2, "f")
+        file.create_group("data/b")
     net = dnn.readNetFromCaffe(write(tmp_path, *parts), tmp_path / "w.h5")
     assert run(net).tolist() == [[4, 4], [13, 13]]
 
 
 def test_missing_and_foreign_weights(files, tmp_path):
-    with pytest.warns(CaffeWarning, match="'y' have no weights"):
+    with pytest.raises(WeightsError, match="no weights were given for 'y'"):
         run(dnn.readNetFromCaffe(files[0], ""))
     with pytest.raises(WeightsError, match="cover none"):
         dnn.readNetFromCaffe(write(tmp_path, inputs(x=(2, 3)), fc(top="other")), files[1])
+
+
+def test_a_layer_that_the_weights_leave_out_runs_once_it_is_assigned(files, tmp_path):
+    head = fc("y", "scores", name="head")
+    net = dnn.readNetFromCaffe(write(tmp_path, inputs(x=(2, 3)), fc(), head), files[1])
+    before = run(net, X, "y")
+    with pytest.raises(WeightsError, match=r"no weights for 'head'.*getLayer.*fine-tune") as caught:
+        net.forward()
+    assert isinstance(caught.value, cv2.error)
+    net.getLayer("head").blobs = [np.eye(2) * 2]
+    np.testing.assert_allclose(net.forward(), before * 2)
+
+
+def test_a_frozen_layer_needs_no_weights_unless_its_own_go_unused(tmp_path):
+    frozen = "param { lr_mult: 0 } scale_param { filler { value: 3 } }"
+    prototxt = write(tmp_path, inputs(x=(2, 3)), layer("Scale", settings=frozen))
+    assert (run(dnn.readNetFromCaffe(prototxt)) == 3 * X).all()
+
+    write(tmp_path, inputs(x=(2, 3)), layer("Scale", "x", "a"), layer("Scale", "a", "y", frozen))
+    formats.write_weights(tmp_path / "w", stored(a=[np.ones(3)], typo=[np.ones(3)]))
+    with pytest.raises(WeightsError, match=r"for 'y' \(its 'typo' went unused"):
+        run(dnn.readNetFromCaffe(prototxt, tmp_path / "w"))
+
+
+def test_one_blob_is_not_enough_for_a_scale_with_a_bias():
+    net = read(inputs(x=(2, 3)), layer("Scale", settings="scale_param { bias_term: true }"))
+    net.getLayer("y").blobs = [np.ones(3)]  # which OpenCV would add, and not multiply by
+    with pytest.raises(WeightsError, match="2 blob"):
+        run(net)
+
+
+def test_a_dropped_net_is_freed_without_the_cycle_collector(files):
+    def parts():
+        net = dnn.readNetFromCaffe(*files)
+        net.setParam(1, 1, np.ones(2))
+        run(net)
+        net.getFLOPS(X.shape)
+        (module,) = net._runner._modules.values()
+        arrays = [blob.data for blob in net.getLayer(1)._stored.values()]
+        return list(map(weakref.ref, (*arrays, module, *module.parameters(), *module.buffers())))
+
+    gc.disable()
+    try:
+        assert [part() for part in parts() if part() is not None] == []
+    finally:
+        gc.enable()
+
+
+def test_the_hosts_autocast_changes_nothing(files):
+    net = dnn.readNetFromCaffe(*files)
+    weight, bias = net.getLayer("y").blobs
+    with torch.autocast("cpu", torch.bfloat16):
+        got = run(net, X / 7, "y")
+    np.testing.assert_allclose(got, X / 7 @ weight.T + bias, atol=1e-6)
+
+
+def test_a_sum_broadcasts_after_a_run_that_did_not():
+    net = read(inputs(x=(1, 2, 2, 2), g=(1, 2, 2, 2)), layer("Eltwise", "x g"))
+    x, g = np.arange(8.0).reshape(1, 2, 2, 2), np.array([10.0, 20]).reshape(1, 2, 1, 1)
+    for other in (x, g, x):
+        net.setInput(other, "g")
+        assert (run(net, x) == x + other).all()
+
+
+def test_dump_has_every_layer_and_connection(tmp_path):
+    net = read(inputs(x=(2, 3)), layer("ReLU", name='a\\"b'), layer("Eltwise", "x y", "z"))
+    net.dumpToFile(tmp_path / "net.dot")
+    lines = [line.strip() for line in (tmp_path / "net.dot").read_text().splitlines()]
+    assert [line for line in lines if "->" in line] == ["0 -> 1", "0 -> 2", "1 -> 2"]
+    assert r'1 [label="a\"b\nReLU" shape=box]' in lines
 
 
 def test_errors_name_the_way_out_and_are_cv2_errors(files):
@@ -122,6 +197,19 @@ def test_errors_name_the_way_out_and_are_cv2_errors(files):
         (lambda: net.getLayer(-1), UsageError, "no layer -1"),
         (lambda: net.getParam("z"), UsageError, "only 0 blob"),
         (lambda: net.setPreferableTarget(99), UsageError, "DNN_TARGET"),
+        (lambda: net.forward(3), UsageError, "a layer's name"),
+        (lambda: net.forward("y", name="z"), UsageError, "takes only"),
+        (lambda: net.forward(["y", 1]), UsageError, "list of names"),
+        (lambda: net.getFLOPS([(2, 3), (2, 3)]), UsageError, "a shape for each of 'x'"),
+        (lambda: net.getFLOPS(9, (2, 3)), UsageError, "no layer 9"),
+        (lambda: net.getLayersShapes([]), UsageError, "a shape for each"),
+        (lambda: net.setInputsNames(["a", "b"]), UsageError, "new names for 'x'"),
+        (lambda: net.setInputShape("x", (1, 3)), UsageError, "already has a declared shape"),
+        (lambda: net.registerOutput("z", 1, 0), UsageError, "already has a layer"),
+        (lambda: net.addLayer("a", "ReLU", 5, {}), UnsupportedError, "addLayer.*prototxt"),
+        (net.forwardAsync, UnsupportedError, "forwardAsync"),
+        (lambda: net.getLayer(1).run([X], []), UnsupportedError, "Layer.run"),
+        (lambda: run(read(inputs(x=(1,)), layer("MaxUnpool", "x x"))), DefinitionError, "pool_k_h"),
         (dnn.Net().forward, UsageError, "empty net"),
         (lambda: dnn.readNet(files[1]), UsageError, "needs its prototxt"),
         (lambda: dnn.readNetFromCaffe(*files[::-1]), FormatError, "prototxt comes first"),
@@ -176,6 +264,16 @@ def test_hed_crop_is_passed_on():
     net = read(*parts, layer("Crop", "y x", "z"), fork_options=["hed_crop"])
     net.getLayer("y").blobs = [np.ones(1)]
     assert (run(net, X[None, None]) == X).all()
+
+
+def test_an_ambiguous_crop_cuts_at_0_as_in_opencv():
+    parts = inputs(x=(1, 1, 2, 3)), conv(settings="num_output: 1 kernel_size: 1 pad: 1")
+    nets = [read(*parts, layer("Crop", "y x", "z"), fork_options=o) for o in ([], ["bvlc_crop"])]
+    for net in nets:
+        net.getLayer("y").blobs = [np.ones(1)]
+    with pytest.warns(CaffeWarning, match="hed_crop"):
+        unchosen = run(nets[0], X[None, None] + 1)
+    assert unchosen.tolist() == run(nets[1], X[None, None] + 1).tolist() == [[[[0] * 3, [0, 1, 2]]]]
 
 
 def test_params_of_a_custom_layer():

@@ -34,6 +34,55 @@ def describe(dnn, source):
     }
 
 
+def sizes(dnn, source, shapes):
+    net = read(dnn, source)
+    ids = range(len(net.getLayerNames()) + 1)
+    return {
+        "shapes": net.getLayersShapes(shapes),
+        "flops": [net.getFLOPS(shapes), *(net.getFLOPS(i, shapes) for i in ids)],
+        "memory": [net.getMemoryConsumption(i, shapes) for i in ids],
+    }
+
+
+def sizes_and_result(dnn, source, given):
+    return sizes(dnn, source, [x.shape for x in given.values()]), forward(dnn, source, given)
+
+
+def call_forms(dnn, source, x):
+    """Overloads and keywords, on the net with the layers "a", "halves" and "sum"."""
+    net = read(dnn, source)
+    net.enableFusion(False)
+    net.setHalideScheduler("")
+    net.setInput(blob=x)
+    net.setParam(layerName="a", numParam=1, blob=net.getParam(layer=1, numParam=1) + 1)
+    results = [
+        net.getLayer(layerName="sum").name,
+        net.getLayer(layerId=2).name,
+        net.getParam(layerName="a"),
+        net.getFLOPS(x.shape),
+        net.getFLOPS(netInputShape=x.shape),
+        net.getFLOPS(layerId=1, netInputShapes=[x.shape]),
+        net.getMemoryConsumption(x.shape),
+        net.getMemoryConsumption(1, netInputShape=x.shape),
+        net.getLayersShapes(netInputShape=x.shape),
+        net.forward(None),
+        net.forward(outputName="halves"),
+        net.forward(None, "halves"),
+        net.forward([], "halves"),
+        net.forward([x], outputName="halves"),
+        net.forward(outputBlobs=None),
+        net.forward(("halves", "sum"), None),
+        net.forward(outBlobNames=["sum"], outputBlobs=None),
+        [net.getLayer(i).outputNameToIndex(name) for i in (0, 1) for name in ("x", "other")],
+    ]
+    net.setInputsNames(["other"])
+    net.setInputShape("other", x.shape)
+    net.setInput(-x, "other")
+    results += [net.getLayer(0).outputNameToIndex(name) for name in ("x", "other")]
+    results += [net.registerOutput("second", net.getLayerId("halves"), 1), net.getLayerNames()]
+    return [*results, net.getUnconnectedOutLayersNames(), net.forward("second"), net.forward()]
+
+
 def ids(dnn, source):
     net = read(dnn, source)
     return net.getLayerNames(), net.getUnconnectedOutLayers()
@@ -148,6 +197,14 @@ def use_model(dnn, kind, source, frame, settings, method, *arguments):
     for name, values in settings.items():
         getattr(model, name)(*values)
     return getattr(model, method)(frame, *arguments)
+
+
+def nms_across_classes(dnn, source, frame):
+    model = dnn.DetectionModel(*map(str, source))
+    before = model.getNmsAcrossClasses()
+    model.setInputScale(1 / 128).setInputMean((128, 128, 128))
+    model.setNmsAcrossClasses(True)
+    return before, model.getNmsAcrossClasses(), model.detect(frame, 0.4, nmsThreshold=0.1)
 
 
 if __name__ == "__main__":

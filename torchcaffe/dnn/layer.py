@@ -1,6 +1,6 @@
 """What `Net.getLayer` returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -12,21 +12,27 @@ from ..formats import StoredBlob
 from ..formats.blobs import Array
 from ..graph import Node
 from ..shapes import Shape, count, show
-from .opencv import as_floats, mat_shape, raising_cv2_errors
+from .opencv import as_floats, mat_shape, raising_cv2_errors, refused
 
 
 class Layer:
     """A layer's `name`, `type` and `blobs`. Reading `blobs` gives copies; assign to change them."""
 
     def __init__(
-        self, name: str, type: str, tops: Sequence[str] = (), origin: int | None = None
+        self,
+        name: str,
+        type: str,
+        tops: Sequence[str] = (),
+        origin: int | None = None,
+        bottoms: Sequence[str] = (),
     ) -> None:
         self.name, self.type = name, type
         self.preferableTarget = 0
-        self._tops, self._origin = list(tops), origin
+        self._bottoms, self._tops, self._origin = list(bottoms), list(tops), origin
+        self._top_names = list(tops)  # which setInputsNames changes
         self._stored: Mapping[int, StoredBlob] = {}
         self._assigned = False
-        self._on_change: Callable[[], None] | None = None
+        self._changed: set[str] = set()  # its net's layers whose blobs are new since the last run
 
     def __repr__(self) -> str:
         return f"<layer {self.name!r} ({self.type})>"
@@ -45,14 +51,16 @@ class Layer:
                 raise UsageError(f"layer {self.name!r}: give its blobs as a list of arrays")
             copies = [as_floats(array, f"a blob of layer {self.name!r}") for array in arrays]
         self._stored, self._assigned = dict(enumerate(map(StoredBlob, copies))), True
-        if self._on_change:
-            self._on_change()
+        self._changed.add(self.name)
 
     def outputNameToIndex(self, outputName: str) -> int:
         """For layer 0, the position of that input or -1. OpenCV's other layers say 0."""
         if self._origin is not None:
             return 0
-        return self._tops.index(outputName) if outputName in self._tops else -1
+        return self._top_names.index(outputName) if outputName in self._top_names else -1
+
+    finalize = refused("Layer.finalize", "call the net's getLayersShapes")
+    run = refused("Layer.run", "call the net's forward with this layer's name")
 
     def _blobs_for(self, node: Node) -> dict[int, StoredBlob]:
         """The blobs to load. Assigned ones take the layer's shapes, and may leave out a bias."""
@@ -68,7 +76,7 @@ class Layer:
                         f"but must be {show(spec.shape)}, give or take joined axes and axes of 1"
                     )
                 blobs[index] = StoredBlob(given.reshape(spec.shape))
-            elif spec.name == "bias":
+            elif spec.name == "bias" and self.type != "Scale":  # whose one blob is OpenCV's bias
                 blobs[index] = StoredBlob(np.zeros(spec.shape, np.float32))
         return blobs
 

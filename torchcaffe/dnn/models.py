@@ -46,8 +46,9 @@ class Model:
             net = readNet(model, config, allow_python=allow_python, fork_options=fork_options)
         self._net: Net = net
         self._outputs: Sequence[str] = net.getUnconnectedOutLayersNames()
-        self._inputs: list[str] = net.getLayer(0)._tops
-        shape = net._declared.get(self._inputs[0], ()) if self._inputs else ()
+        inputs = net.getLayer(0)
+        self._has_image_info = inputs.outputNameToIndex(_IMAGE_INFO) != -1
+        shape = net._declared.get(inputs._tops[0], ()) if inputs._tops else ()
         self.setInputParams(size=shape[:1:-1] if len(shape) == 4 else ())
 
     def setInputParams(
@@ -98,7 +99,7 @@ class Model:
         return self
 
     @raising_cv2_errors()
-    def predict(self, frame: Array) -> tuple[Array, ...]:
+    def predict(self, frame: Array, outs: Any = None) -> tuple[Array, ...]:
         if not (self._size and all(self._size)):
             raise UsageError(f"{self._net._source}: the input's size is open; call setInputSize")
         scale = np.ravel(self._scale).tolist()
@@ -107,7 +108,7 @@ class Model:
         settings.size, settings.mean, settings.swapRB = self._size, self._mean, self._swap
         settings.paddingmode = native("DNN_PMODE_CROP_CENTER" if self._crop else "DNN_PMODE_NULL")
         self._net.setInput(native("blobFromImageWithParams")(frame, settings))
-        if _IMAGE_INFO in self._inputs:
+        if self._has_image_info:
             self._net.setInput([[*self._size[::-1], _IMAGE_SCALE]], _IMAGE_INFO)
         return self._net.forward(self._outputs)
 
@@ -164,7 +165,7 @@ class DetectionModel(Model):
         rows = rows[rows[:, 2] >= np.float32(confThreshold)]
         if not len(rows):
             return (), (), ()
-        size = np.array(self._size if _IMAGE_INFO in self._inputs else frame.shape[1::-1], np.int32)
+        size = np.array(self._size if self._has_image_info else frame.shape[1::-1], np.int32)
         # OpenCV takes a box for fractions if, as pixels, it would be at most 2 wide or high.
         corners = rows[:, 3:].reshape(-1, 2, 2)
         fractions = (np.diff(np.trunc(corners), axis=1) < 2).any(2, keepdims=True)
@@ -175,7 +176,7 @@ class DetectionModel(Model):
 
 
 class SegmentationModel(Model):
-    def segment(self, frame: Array) -> Array:
+    def segment(self, frame: Array, mask: Any = None) -> Array:
         """The best class at each position of the first output."""
         return self.predict(frame)[0][0].argmax(0).astype(np.uint8)
 

@@ -1,44 +1,49 @@
 """`cv2.dnn.Net`, for Caffe models."""
 
 from collections.abc import Sequence
-from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..errors import UsageError, did_you_mean, quoted, warn
+from ..errors import UsageError, quoted, warn
 from ..formats.blobs import Array
 from ..shapes import count, show
 from . import constants
-from .layer import Layer
-from .opencv import as_floats, mat_shape, raising_cv2_errors, tick_frequency
+from .opencv import as_floats, mat_shape, raising_cv2_errors, refused, tick_frequency
 from .outline import Outline
-from .running import Runner
+from .structure import Structure
 
 
-class Net:
-    """What `readNetFromCaffe` returns. Layers go by name, or by id from 1 on."""
+class Net(Structure):
+    """What `readNetFromCaffe` returns."""
 
     def __init__(self, outline: Outline | None = None) -> None:
-        self._declared = outline.declared_shapes if outline else {}
-        self._read_blobs = outline.read_blobs if outline else set()
-        self._source = outline.source if outline else "the empty net"
-        self._layers = outline.layers if outline else [Layer("_input", "")]
-        self._ids = dict(outline.written_names) if outline else {}
-        self._ids.update({layer.name: index for index, layer in enumerate(self._layers)})
-        self._runner = Runner(outline) if outline else None
+        super().__init__(outline)
+        self._declared = dict(outline.declared_shapes) if outline else {}
         self._inputs: dict[str, Array] = {}
         self._device = "cpu"
-        for layer in self._layers:
-            layer._on_change = partial(self._runner.forget, layer.name) if self._runner else None
 
     def __repr__(self) -> str:
         return f"<torchcaffe.dnn.Net of {self._source}>"
 
-    def empty(self) -> bool:
-        return len(self._layers) == 1
+    @raising_cv2_errors()
+    def setInputsNames(self, inputBlobNames: Sequence[str]) -> None:
+        """Rename the inputs, in order. As in OpenCV, their declared shapes are forgotten."""
+        blobs = self._layers[0]._tops
+        if len(inputBlobNames) and not (
+            _are_names(inputBlobNames) and len(inputBlobNames) <= len(blobs)
+        ):
+            raise UsageError(f"{self._source}: give a list of new names for {quoted(blobs)}")
+        self._layers[0]._top_names, self._declared = list(inputBlobNames), {}
+
+    @raising_cv2_errors()
+    def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
+        """Declare a shape that the file leaves open. `setInput` still takes any."""
+        blob = self._input_blob(inputName)
+        if blob in self._declared:
+            raise UsageError(f"{self._source}: input {inputName!r} already has a declared shape")
+        self._declared[blob] = tuple(map(int, shape))
 
     @raising_cv2_errors()
     def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = ()) -> None:
@@ -46,10 +51,7 @@ class Net:
 
         As in OpenCV, `mean` has a value for each channel, and a single one serves channel 0 only.
         """
-        names = self._layers[0]._tops
-        if (name or next(iter(names), "")) not in names:
-            raise UsageError(f"{self._source} has no input {name!r}; it has {quoted(names)}")
-        name = name or names[0]
+        name = self._input_blob(name)
         values = as_floats(blob, f"input {name!r}")
         if not values.size:
             raise UsageError(f"{self._source}: input {name!r} is empty")
@@ -71,14 +73,25 @@ class Net:
         self._inputs[name] = values
 
     @raising_cv2_errors()
-    def forward(
-        self, outputName: str | Sequence[str] | None = None, *, outBlobNames: Any = None
-    ) -> Any:
-        """The first top of the named layer, by default the last. For a list of names, a tuple."""
-        names = outputName if outBlobNames is None else outBlobNames
-        if names is None or isinstance(names, str):
-            return self._run([self._tops(names or "")[0]])[0]
-        return tuple(self._run([self._tops(name)[0] for name in list(names) or [""]]))
+    def forward(self, *args: Any, **named: Any) -> Any:
+        """OpenCV's three forms. A name defaults to the last layer's; `outputBlobs` is not filled.
+
+        `forward(outputName)` gives that layer's first top.
+        `forward(outputBlobs, outputName)` gives a tuple of all its tops.
+        `forward(outBlobNames, outputBlobs)` gives a tuple of each named layer's first top.
+        """
+        first = args[0] if args else named.get("outBlobNames", named.get("outputName"))
+        if _are_names(first):
+            names = _bind(args, named, "outBlobNames", "outputBlobs")["outBlobNames"]
+            return tuple(self._run([self._tops(name)[0] for name in names]))
+        is_name = first is None or isinstance(first, str)
+        if is_name and len(args) + len(named) < 2 and "outputBlobs" not in named:
+            return self._run(self._tops(_bind(args, named, "outputName")["outputName"])[:1])[0]
+        given = _bind(args, named, "outputBlobs", "outputName")
+        blobs = given["outputBlobs"]
+        if not (blobs is None or (isinstance(blobs, list | tuple) and all(map(np.ndim, blobs)))):
+            raise UsageError("forward takes a layer's name, or a list of names")
+        return tuple(self._run(self._tops(given["outputName"])))
 
     @raising_cv2_errors()
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
@@ -87,54 +100,20 @@ class Net:
         results = iter(self._run([top for names in tops for top in names]))
         return tuple(tuple(next(results) for _ in names) for names in tops)
 
-    def getLayerNames(self) -> tuple[str, ...]:
-        return tuple(layer.name for layer in self._layers[1:])
+    def getParam(self, layer: int | str = "", numParam: int = 0, *, layerName: str = "") -> Array:
+        return self._blobs_with(layerName or layer, numParam)[numParam]
 
-    def getLayerId(self, layer: str) -> int:
-        """-1 if there is no such layer."""
-        return self._ids.get(layer, -1)
-
-    @raising_cv2_errors()
-    def getLayer(self, layerId: int | str) -> Layer:
-        if isinstance(layerId, str) and layerId in self._ids:
-            return self._layers[self._ids[layerId]]
-        if isinstance(layerId, Integral) and 0 <= int(layerId) < len(self._layers):
-            return self._layers[int(layerId)]
-        hint = did_you_mean(str(layerId), self._ids)
-        for layer in self._layers[1:]:
-            if layerId in layer._tops:
-                hint = f" (it is a top of layer {layer.name!r})"
-        raise UsageError(f"{self._source} has no layer {layerId!r}{hint}; getLayerNames lists them")
-
-    def getLayerTypes(self) -> tuple[str, ...]:
-        return tuple(sorted({layer.type or "__NetInputLayer__" for layer in self._layers}))
-
-    def getLayersCount(self, layerType: str) -> int:
-        return sum((layer.type or "__NetInputLayer__") == layerType for layer in self._layers)
-
-    def getUnconnectedOutLayers(self) -> Array:
-        """The ids of the layers none of whose tops is read."""
-        ids = [
-            index
-            for index, layer in enumerate(self._layers)
-            if index and layer._tops and self._read_blobs.isdisjoint(layer._tops)
-        ]
-        return np.array(ids, np.int32)
-
-    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
-        return tuple(self._layers[index].name for index in self.getUnconnectedOutLayers())
-
-    def getParam(self, layer: int | str, numParam: int = 0) -> Array:
-        return self._blobs_with(layer, numParam)[numParam]
-
-    def setParam(self, layer: int | str, numParam: int, blob: Any) -> None:
+    def setParam(
+        self, layer: int | str = "", numParam: int = 0, blob: Any = None, *, layerName: str = ""
+    ) -> None:
+        layer = layerName or layer
         blobs = self._blobs_with(layer, numParam)
         blobs[numParam] = blob
         self.getLayer(layer).blobs = blobs
 
     def getPerfProfile(self) -> tuple[int, Array]:
         """The last forward's time, and each layer's, in ticks of `cv2.getTickFrequency()`."""
-        seconds = self._runner.seconds if self._runner else {}
+        seconds = self._runner.stopwatch.seconds if self._runner else {}
         times = np.array([seconds.get(name, 0.0) for name in self.getLayerNames()])
         ticks = np.ceil(times * tick_frequency())
         return int(ticks.sum()), ticks
@@ -164,8 +143,24 @@ class Net:
     def enableWinograd(self, useWinograd: bool) -> None:
         """Accepted, and without effect."""
 
-    def _tops(self, name: str) -> list[str]:
-        if not isinstance(name, str):
+    def setHalideScheduler(self, scheduler: str) -> None:
+        """Accepted, and without effect."""
+
+    forwardAsync = refused("forwardAsync", "call forward in a thread")
+    quantize = refused("quantize", "use `torchcaffe convert` for ONNX, and quantize that")
+    getInputDetails = refused("getInputDetails", "the net is not quantized")
+    getOutputDetails = refused("getOutputDetails", "the net is not quantized")
+
+    def _input_blob(self, name: str) -> str:
+        inputs = self._layers[0]
+        index = inputs.outputNameToIndex(name) if name else 0
+        if not 0 <= index < len(inputs._tops):
+            names = quoted(inputs._top_names)
+            raise UsageError(f"{self._source} has no input {name!r}; it has {names}")
+        return inputs._tops[index]
+
+    def _tops(self, name: str | None) -> list[str]:
+        if not isinstance(name, str | None):
             raise UsageError(f"forward takes layers' names, not {type(name).__name__}")
         layer = self.getLayer(name) if name else self._layers[-1]
         if not layer._tops:
@@ -181,3 +176,14 @@ class Net:
         if not 0 <= index < len(blobs):
             raise UsageError(f"{self._source}: layer {layer!r} has only {len(blobs)} blob(s)")
         return blobs
+
+
+def _are_names(names: Any) -> bool:
+    is_list = isinstance(names, list | tuple | np.ndarray) and len(names) > 0
+    return is_list and all(isinstance(name, str) for name in names)
+
+
+def _bind(args: Sequence[Any], named: dict[str, Any], *parameters: str) -> dict[str, Any]:
+    if len(args) > len(parameters) or not set(named) <= set(parameters[len(args) :]):
+        raise UsageError(f"this form of forward takes only {quoted(parameters)}")
+    return dict.fromkeys(parameters) | dict(zip(parameters, args, strict=False)) | named

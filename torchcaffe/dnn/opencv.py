@@ -1,14 +1,14 @@
 """What this package needs to know of cv2, which need not be installed."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import CaffeError, UsageError
+from ..errors import CaffeError, UnsupportedError, UsageError
 from ..extras import require
 from ..formats.blobs import Array
 from ..shapes import Shape
@@ -52,6 +52,16 @@ def raising_cv2_errors() -> Iterator[None]:
         kind: Any = type(error)
         both = _also(kind, cv2.error)(*error.__reduce__()[1])  # `args` lacks a file's name
         raise both.with_traceback(error.__traceback__) from error.__cause__
+
+
+def refused(name: str, way_out: str) -> Callable[..., NoReturn]:
+    """A method that OpenCV has and we lack."""
+
+    def method(*args: Any, **named: Any) -> NoReturn:
+        with raising_cv2_errors():
+            raise UnsupportedError(f"torchcaffe.dnn does not support {name}; {way_out}")
+
+    return method
 
 
 @cache

@@ -8,11 +8,14 @@ from ..errors import UnsupportedError
 from ..formats import Definition, StoredLayer, StoredWeights, schema
 from ..formats.schema import Message
 from ..graph import Graph, Node, resolve
+from ..graph.crop_offsets import shifted_crops
 from ..graph.dialects import settle
+from ..graph.state import State
 from ..graph.weights import match_weights, spelling, stored_values
 from ..layers.python import refusal
 from ..layers.registry import find_layer_type, find_variant
 from ..module.selection import claim_name
+from ..options import ORIGINAL_CROP, with_original_crop
 from .custom_layers import registered_class
 from .layer import Layer
 
@@ -30,18 +33,22 @@ class Outline:
         fork_options: Iterable[str],
     ) -> None:
         self.written = definition
-        definition, weights = settle(definition, weights, fork_options)
+        options = with_original_crop(fork_options)
+        # The warning waits for a run, by when a script may have registered a Crop of its own.
+        self.shifted_crops = shifted_crops(definition.message) if ORIGINAL_CROP in options else {}
+        options = ["bvlc_crop" if option == ORIGINAL_CROP else option for option in options]
+        definition, weights = settle(definition, weights, options)
+        definition = _for_inference(definition)
         graph = resolve(definition, stored_shapes={})
         if not allow_python:
             _refuse_python(graph)
         _refuse_unsupported(graph)
 
         self.source, self.allow_python = definition.source, allow_python
-        self.weights = weights and replace(weights, layers=[])  # its blobs go to the layers
         self.declared_shapes = graph.input_shapes
         self.layers = [Layer("_input", "", [blob.name for blob in graph.inputs])]
         self.written_names: dict[str, int] = {}  # the ids, by the prototxt's names
-        self.read_blobs: set[str] = set()
+        self.changed: set[str] = set()  # the layers whose blobs were assigned since the last run
         self._blob_names = {blob.name for blob in graph.blobs}
         self._latest: dict[str, str] = {}  # each blob's name after the layers so far
         self._uses: Counter[str] = Counter()
@@ -49,6 +56,7 @@ class Outline:
 
         originals = dict(zip(definition.origins, definition.message.layer, strict=True))
         stored = _stored_layers(graph, weights) if weights else {}
+        self.unused = weights and _unused(graph, weights)
         net, origins = schema.text().NetParameter(name=definition.message.name), []
         for node in (node for node in graph.nodes if not node.inserted):
             name = self._distinct(node.name)
@@ -64,13 +72,18 @@ class Outline:
         message.name = name = claim_name(message.name, self._layer_names)
         self._rewire(node, message)
         # OpenCV makes two layers of these. The first only takes its id here.
-        norm = message.batch_norm_param
+        norm, bottoms = message.batch_norm_param, list(message.bottom)
         if node.type == "Axpy":
-            self.layers.append(Layer(self._distinct(f"{name}/scale"), "Scale", (), -1))
+            self.layers.append(
+                Layer(self._distinct(f"{name}/scale"), "Scale", (), -1, bottoms[::-2])
+            )
+            bottoms = bottoms[1:]
         elif norm.HasField("use_global_stats") and not norm.use_global_stats:
-            self.layers.append(Layer(self._distinct(f"{name}/mvn"), "MVN", (), -1))
-        layer = Layer(name, _OPENCV_TYPES.get(node.type, node.type), message.top, node.origin)
-        layer._stored = stored.blobs if stored else {}
+            self.layers.append(Layer(self._distinct(f"{name}/mvn"), "MVN", (), -1, bottoms))
+        layer = Layer(
+            name, _OPENCV_TYPES.get(node.type, node.type), message.top, node.origin, bottoms
+        )
+        layer._stored, layer._changed = stored.blobs if stored else {}, self.changed
         self.layers.append(layer)
 
     def _distinct(self, name: str) -> str:
@@ -81,7 +94,6 @@ class Outline:
         """Give each result a blob of its own, so that any layer's can be asked for."""
         bottoms = list(message.bottom)
         message.bottom[:] = [self._latest.get(name, name) for name in bottoms]
-        self.read_blobs.update(message.bottom)
         for index, name in enumerate(list(message.top)):
             if name in bottoms[index : index + 1]:
                 self._latest[name] = claim_name(f"{name} after {message.name}", self._blob_names)
@@ -91,6 +103,32 @@ class Outline:
             del message.bottom[1:]
         if not message.top and (message.type == "Split" or node.layer.is_loss):
             message.top.append(claim_name(message.name, self._blob_names))
+
+
+def _for_inference(definition: Definition) -> Definition:
+    """OpenCV has no TRAIN phase, and its Dropout never drops."""
+    definition = replace(definition, message=schema.to_text(definition.message))
+    layers, state = definition.message.layer, State.of(definition.message, "test", 0, None)
+    kept = [layer for layer in layers if state.keeps(layer)]
+    made = {name for layer in kept for name in layer.top}
+    read = {name for layer in kept for name in layer.bottom}
+    for layer in layers:
+        layer.ClearField("phase")
+        if layer.type != "Dropout":
+            continue
+        if layer.dropout_param.sample_weights_test:
+            layer.dropout_param.ClearField("sample_weights_test")
+        bridges = layer.top == layer.bottom or set(layer.top) <= read - made
+        if not state.keeps(layer) and bridges and set(layer.bottom) <= made:
+            for field in ("include", "exclude", "dropout_param"):
+                layer.ClearField(field)
+    return definition
+
+
+def _unused(graph: Graph, weights: StoredWeights) -> StoredWeights:
+    """The file's layers that the net lacks."""
+    names = {spelling(weights)(node.name) for node in graph.nodes}
+    return replace(weights, layers=[x for x in weights.layers if x.blobs and x.name not in names])
 
 
 def _parts(original: Message, name: str) -> Iterator[Message]:

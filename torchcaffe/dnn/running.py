@@ -1,8 +1,7 @@
 """Makes the module that computes some of an outline's blobs, and runs it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -10,82 +9,138 @@ import torch
 from torch import Tensor
 
 from .. import layers
+from ..devices import exact
 from ..errors import UsageError, WeightsError, quoted, warn
 from ..formats import StoredLayer, StoredWeights
 from ..formats.blobs import Array
 from ..formats.schema import Message
 from ..graph import Graph
-from ..graph.weights import spelling
+from ..graph.crop_offsets import describe_shift
+from ..graph.weights import match_weights, spelling
 from ..inference import OptimizedModule, rewritten
-from ..layers.forks.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
-from ..layers.registry import is_users_type
+from ..layers.joining import Crop
 from ..module.model import build_module
-from ..module.selection import Selection
-from ..shapes import Shape, show
+from ..module.selection import Selection, claim_name
+from ..shapes import Shape, count, show
+from .built_in_layers import Eltwise, MaxUnpool, opencv_class
 from .custom_layers import CustomLayer, registered_class
 from .custom_params import layer_params
 from .opencv import mat_shape
 from .outline import Outline
 
-_OPENCV_LAYERS = {"DetectionOutput": OpenCVDetectionOutput, "PriorBox": OpenCVPriorBox}
 _KEPT_MODULES = 4  # each has its own copy of the weights
+
+
+class Stopwatch:
+    """Apart from Runner, so that a module does not refer to what holds it, and is freed at once."""
+
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self.seconds: dict[str, float] = {}  # by layer
+        self._clock = perf_counter()
+
+    def lap(self, name: str) -> None:
+        before, self._clock = self._clock, perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0) + self._clock - before
+
+
+@dataclass
+class _LayerMaker:
+    """All by the layer's name."""
+
+    custom: Mapping[str, CustomLayer]
+    params: Mapping[str, Mapping[str, Any]]  # of those whose settings no schema has
+    plain: set[str] = field(default_factory=set)  # those that need only Caffe's class
+
+    def __call__(self, message: Message) -> layers.Layer | None:
+        if message.type == "Input" or message.name in self.plain:
+            return None
+        if message.name in self.custom:
+            return self.custom[message.name]
+        kind = opencv_class(message)
+        return kind(self.params.get(message.name, message)) if kind else None
 
 
 class Runner:
     """Keeps a module for each of the latest sets of outputs. One takes any input size."""
 
     def __init__(self, outline: Outline) -> None:
-        self.seconds: dict[str, float] = {}  # by layer, in the last run
+        self.stopwatch = Stopwatch()
         self._outline = outline
         self._modules: dict[object, Any] = {}
         self._custom: dict[str, CustomLayer] = {}
-        self._clock = 0.0
-
-    def forget(self, layer_name: str) -> None:
-        """That layer's blobs have changed."""
-        self._modules.clear()
-        self._custom.pop(layer_name, None)
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str], device: str) -> list[Array]:
-        key = (frozenset(outputs), device, *((name, x.ndim) for name, x in inputs.items()))
-        module = self._modules.pop(key, None)
-        if module is None:
-            module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
-        self._modules = dict([*self._modules.items(), (key, module)][-_KEPT_MODULES:])
+        self._forget_changed()
+        kinds = frozenset((name, x.ndim, count(x.shape[2:]) == 1) for name, x in inputs.items())
+        key = (frozenset(outputs), device, kinds)
+        with exact(torch.device(device)):
+            module = self._modules.pop(key, None)
+            if module is None:
+                module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
+            self._modules = dict([*self._modules.items(), (key, module)][-_KEPT_MODULES:])
 
-        self.seconds, self._clock = {}, perf_counter()
-        with torch.inference_mode():
-            results = module(*[torch.from_numpy(inputs[n]).to(device) for n in module.input_names])
-            results = results if isinstance(results, dict) else {outputs[0]: results}
-            arrays = [_as_mat(results[name]) for name in outputs]
-        if self.seconds:  # the last layer also waits for a GPU
-            self._lap(next(reversed(self.seconds)))
+            self.stopwatch.start()
+            with torch.inference_mode():
+                results = module(
+                    *[torch.from_numpy(inputs[n]).to(device) for n in module.input_names]
+                )
+                results = results if isinstance(results, dict) else {outputs[0]: results}
+                arrays = [_as_mat(results[name]) for name in outputs]
+        if self.stopwatch.seconds:  # the last layer also waits for a GPU
+            self.stopwatch.lap(next(reversed(self.stopwatch.seconds)))
         return arrays
 
-    def _select(self, shapes: Mapping[str, Shape], outputs: Sequence[str]) -> Selection:
-        outline = self._outline
-        for layer in outline.layers[1:]:
-            cls = layer._tops and registered_class(layer.type)
+    def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
+        """The whole net, for inputs of those shapes."""
+        self._forget_changed()
+        graph, _ = self._select(shapes, None)[0].resolve()
+        graph.check(quiet=True)
+        return graph
+
+    def _forget_changed(self) -> None:
+        while self._outline.changed:
+            self._modules.clear()
+            self._custom.pop(self._outline.changed.pop(), None)
+
+    def _select(
+        self, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
+    ) -> tuple[Selection, _LayerMaker]:
+        outline, params = self._outline, {}
+        messages = {message.name: message for message in outline.definition.message.layer}
+        for layer in (layer for layer in outline.layers[1:] if layer._tops):
+            cls = registered_class(layer.type)
             if cls and layer.name not in self._custom:
                 instance = cls(layer_params(outline.written, layer._origin), layer.blobs)
                 self._custom[layer.name] = CustomLayer(instance, len(layer._tops))
-        custom = {layer._origin for layer in outline.layers if layer.name in self._custom}
-        unknown = [field for field in outline.definition.unknown if field.layer not in custom]
+            elif layer.type == MaxUnpool.type and opencv_class(messages[layer.name]):
+                params[layer.name] = layer_params(outline.written, layer._origin)
+        maker = _LayerMaker(dict(self._custom), params)
+        given = {x._origin for x in outline.layers if x.name in self._custom or x.name in params}
+        unknown = [field for field in outline.definition.unknown if field.layer not in given]
         definition = replace(outline.definition, unknown=unknown)
         selection = Selection.of(definition, outputs, shapes, allow_python=outline.allow_python)
         for message in selection.definition.message.layer:
             if message.name in self._custom:
                 message.ClearField("param")  # its blobs are the object's own
-        return replace(selection, make_layer=partial(_make_layer, dict(self._custom)))
+        return replace(selection, make_layer=maker), maker
 
     def _build(self, shapes: Mapping[str, Shape], outputs: Sequence[str], device: str) -> Any:
-        selection = self._select(shapes, outputs)
+        selection, maker = self._select(shapes, outputs)
         graph, _ = selection.resolve()
         if unset := [blob.name for blob in graph.inputs if blob.name not in shapes]:
             raise UsageError(f"{selection.source}: call setInput for {quoted(unset)} first")
         graph.check(quiet=True)
+        # A sum of whole maps stays Caffe's, which can be fused with the convolution before it.
+        for node in (node for node in graph.nodes if isinstance(node.layer, Eltwise)):
+            if all(count(shape[2:]) > 1 for shape in node.bottom_shapes):
+                maker.plain.add(node.name)
+        weights = self._weights(graph)
+        self._warn_of_crops(graph)
         try:
-            module = build_module(selection, self._weights(graph), device=device)
+            module = build_module(selection, weights, strict=True, device=device)
         except WeightsError as error:
             declared = self._outline.declared_shapes
             notes = [
@@ -95,38 +150,41 @@ class Runner:
             ]
             raise WeightsError(f"{error}{''.join(notes)}") from None
         fast = OptimizedModule(module, rewritten(module))  # custom layers must not be copied
-        fast._after_step = self._lap
+        fast._after_step = self.stopwatch.lap
         return fast
 
-    def _weights(self, graph: Graph) -> StoredWeights | None:
-        weights = self._outline.weights or StoredWeights([], source="the assigned blobs")
-        by_name = {layer.name: layer for layer in self._outline.layers[1:]}
+    def _warn_of_crops(self, graph: Graph) -> None:
+        written, crops = self._outline.written, self._outline.shifted_crops
+        ours = {node.origin for node in graph.nodes if isinstance(node.layer, Crop)}
+        if shifted := {at: cut for at, cut in crops.items() if written.origins[at] in ours}:
+            warn(f"{written.source}: {describe_shift(written.message, shifted)}")
+
+    def _weights(self, graph: Graph) -> StoredWeights:
+        outline = self._outline
+        unused = outline.unused or StoredWeights([], source="the assigned blobs")
+        by_name = {layer.name: layer for layer in outline.layers[1:]}
         # The owner of a shared parameter may lie off the way to the outputs.
         nodes = dict.fromkeys([*graph.nodes, *(param.owner for param in graph.params)])
         stored = [
-            StoredLayer(spelling(weights)(node.name), by_name[node.name]._blobs_for(node))
+            StoredLayer(spelling(unused)(node.name), by_name[node.name]._blobs_for(node))
             for node in nodes
             if node.name in by_name and node.name not in self._custom and not node.is_input
         ]
-        if any(layer.blobs for layer in stored):
-            return replace(weights, layers=stored)
-        if bare := [node.name for node in graph.nodes if any(not p.inline for p in node.params)]:
-            warn(
-                f"{self._outline.source}: layers such as {bare[0]!r} have no weights, so they "
-                "start from their fillers"
+        # Unused layers give a misnamed frozen one away. They must not meet OpenCV's new names.
+        taken = {spelling(unused)(node.name) for node in nodes}
+        strays = [replace(layer, name=claim_name(layer.name, taken)) for layer in unused.layers]
+        weights = replace(unused, layers=[*stored, *strays])
+        if bare := match_weights(graph, weights).uncovered:
+            written = dict(zip(outline.written.origins, outline.written.message.layer, strict=True))
+            names = quoted([written[by_name[name]._origin].name for name in bare])
+            lack = f"{unused.source} has no weights" if outline.unused else "no weights were given"
+            spare = f" (its {quoted([x.name for x in strays[:5]])} went unused)" if strays else ""
+            raise WeightsError(
+                f"{outline.source}: {lack} for {names}{spare}, so the result would be made up. "
+                "Give a caffemodel with layers of those names, or assign getLayer(name).blobs. To "
+                'fine-tune them, use torchcaffe.load with phase="train" or strict=False'
             )
-        return None
-
-    def _lap(self, name: str) -> None:
-        before, self._clock = self._clock, perf_counter()
-        self.seconds[name] = self.seconds.get(name, 0) + self._clock - before
-
-
-def _make_layer(custom: Mapping[str, CustomLayer], message: Message) -> layers.Layer | None:
-    if message.name in custom and message.type != "Input":
-        return custom[message.name]
-    kind = _OPENCV_LAYERS.get(message.type)
-    return kind(message) if kind and not is_users_type(message.type) else None
+        return weights
 
 
 def _as_mat(tensor: Tensor) -> Array:
