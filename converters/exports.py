@@ -12,15 +12,18 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted, warn
+from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
 from torchcaffe.extras import require
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.module import CaffeModule
 
 from . import detections, onnx_graph
 from .check import Check, compare, describe, random_inputs, repeatable, worst
+from .destinations import keep_trained
 from .free_sizes import FreeSizes, choose_sizes
-from .running import layers_of, run, working_copy
+from .running import layers_of, run, traceable_keys, working_copy
+
+_CHATTY = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
 
 Runner = Callable[[list[Tensor]], Sequence[Any]]
 
@@ -31,15 +34,17 @@ def to_onnx(
     *,
     free_size: bool = False,
     nms: bool = True,
+    zero_state: bool = False,
     verify: bool = True,
 ) -> Check | None:
     """Write a model from `load` as ONNX. The batch is free; with `free_size`, so is the size.
 
-    Without `nms`, a DetectionOutput gives its decoded boxes and its scores.
+    Without `nms`, a DetectionOutput gives its decoded boxes and its scores. An LSTM or RNN that
+    keeps its state between calls is refused, unless `zero_state` lets each call start anew.
     """
     require("onnxscript", "onnx")
     runtime = require("onnxruntime", "onnx") if verify else None
-    model = _copy(model, output)
+    model = _copy(model, output, zero_state)
     inner = detections.open_detections(model, nms, to_onnx=True)
     sizes, program = _export(model, free_size)
     with replacing(output) as temporary:
@@ -67,10 +72,11 @@ def to_pt2(
     *,
     free_size: bool = False,
     nms: bool = True,
+    zero_state: bool = False,
     verify: bool = True,
 ) -> Check | None:
     """Write a model from `load` for `torch.export.load`. The options are as in `to_onnx`."""
-    model = _copy(model, output)
+    model = _copy(model, output, zero_state)
     detections.open_detections(model, nms, to_onnx=False)
     sizes, program = _export(model, free_size)
     program.example_inputs = None
@@ -87,19 +93,22 @@ def to_pt2(
         return _verify(model, output, sizes, lambda inputs: tree_leaves(loaded(*inputs)))
 
 
-def _copy(model: CaffeModule, output: FilePath) -> CaffeModule:
+def _copy(model: CaffeModule, output: FilePath, zero_state: bool) -> CaffeModule:
     if not isinstance(model, CaffeModule):
         raise UsageError("give a model from torchcaffe.load; torch exports other modules itself")
     refuse_overwriting(output, model._files)
+    stateful = [layer.name for layer in layers_of(model) if layer.layer.carries_state]
+    if stateful and not zero_state:
+        raise ConversionError(
+            f"{model._selection.source}: an export cannot keep the state of {quoted(stateful)} "
+            "from one call to the next. Set expose_hidden, and pass the state in and out yourself; "
+            "or, if every call starts a sequence, export with zero_state=True or --zero-state"
+        )
+    keep_trained(output, model.state_dict().items())
     return working_copy(model)
 
 
 def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedProgram]:
-    if stateful := [layer.name for layer in layers_of(model) if layer.layer.carries_state]:
-        warn(
-            f"{model._selection.source}: in the export, {quoted(stateful)} will start each call "
-            "from a zero state; set expose_hidden to carry it yourself"
-        )
     sizes = choose_sizes(model, free_size)
     free = [
         {axis: Dim.DYNAMIC for axis in range(len(shape)) if (name, axis) in sizes.names}
@@ -108,7 +117,8 @@ def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedPro
     inputs = tuple(
         torch.empty(shape, dtype=torch.float32, device="cpu") for shape in sizes.traced.values()
     )
-    with _explaining(model, "a graph with these sizes free"), torch.no_grad():
+    target = "a graph with these sizes free"
+    with _explaining(model, target), traceable_keys(model), torch.no_grad():
         program = torch.export.export(model, inputs, dynamic_shapes=tuple(free) or None)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
@@ -142,7 +152,7 @@ def _discrete_outputs(model: CaffeModule) -> list[str]:
 @contextmanager
 def _explaining(model: CaffeModule, target: str) -> Iterator[None]:
     """Turns the failures of exporters and runtimes into ours, and hides their chatter."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    loggers = [logging.getLogger(name) for name in _CHATTY]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:

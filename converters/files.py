@@ -12,8 +12,9 @@ from torchcaffe.module.selection import Selection
 
 from . import state_files
 from .check import Check
+from .destinations import CAFFE_SUFFIXES, keep_trained
 from .exports import to_onnx, to_pt2
-from .weights import CAFFE_SUFFIXES, NetOptions, convert_weights, read
+from .weights import NetOptions, convert_weights, read
 
 _EXPORTS = {".onnx": to_onnx, ".pt2": to_pt2}
 SUFFIXES = (*state_files.SUFFIXES, *CAFFE_SUFFIXES, *_EXPORTS)
@@ -26,7 +27,8 @@ def convert(
     *,
     free_size: bool = False,
     nms: bool = True,
-    strict: bool = False,
+    zero_state: bool = False,
+    strict: bool = True,
     verify: bool = True,
     fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
@@ -39,12 +41,18 @@ def convert(
         raise UsageError(f"{output}: free sizes apply only to {' and '.join(_EXPORTS)}")
     if not nms and suffix not in _EXPORTS:
         raise UsageError(f"{output}: only {' and '.join(_EXPORTS)} can leave NMS out")
-    selection = Selection.of(prototxt, **options)
+    if zero_state and suffix not in _EXPORTS:
+        raise UsageError(f"{output}: a zero state applies only to {' and '.join(_EXPORTS)}")
     if suffix not in _EXPORTS:
-        return convert_weights(selection, weights, output, strict, verify, fork_options)
+        return convert_weights(prototxt, options, weights, output, strict, verify, fork_options)
+    selection = Selection.of(prototxt, **options)
     refuse_overwriting(output, [selection.source, weights])
     graph, _ = selection.resolve()
     if any(blob.name not in graph.input_shapes for blob in graph.inputs):
         graph.check(quiet=True)  # asks for them, as an export needs them
-    model = read(selection, weights, strict, fork_options).module()
-    return _EXPORTS[suffix](model, output, free_size=free_size, nms=nms, verify=verify)
+    source = read(selection, weights, strict, fork_options)
+    source.graph.check(quiet=True)  # some faults, such as an ambiguous Crop, matter only in a run
+    keep_trained(output, (), source.filled)
+    return _EXPORTS[suffix](
+        source.module(), output, free_size=free_size, nms=nms, zero_state=zero_state, verify=verify
+    )

@@ -7,7 +7,7 @@ from torchcaffe.errors import ConversionError, warn
 from torchcaffe.module import CaffeModule
 
 from .check import describe
-from .running import Shapes, batch_axes, resized, size_test
+from .running import Shapes, TopShapes, batch_axes, resized, shape_tracer
 
 Axis = tuple[str, int]
 
@@ -23,16 +23,17 @@ class FreeSizes:
 
 
 def choose_sizes(model: CaffeModule, free_size: bool) -> FreeSizes:
-    declared, takes = dict(model.input_shapes), size_test(model)
-    sizes = _free_batch(declared, takes)
-    if not sizes.names and declared:
-        warn(f"{model._selection.source}: the net takes no other batch size, so it stays fixed")
+    declared, trace = dict(model.input_shapes), shape_tracer(model)
+    source = model._selection.source
+    sizes = _free_batch(declared, trace, source)
     if free_size:
-        _free_height_and_width(sizes, takes, model._selection.source)
+        _free_height_and_width(sizes, lambda shapes: trace(shapes) is not None, source)
     return sizes
 
 
-def _free_batch(declared: Shapes, takes: Callable[[Shapes], bool]) -> FreeSizes:
+def _free_batch(
+    declared: Shapes, trace: Callable[[Shapes], TopShapes | None], source: str
+) -> FreeSizes:
     for axis in (0, 1):  # a sequence has its batch on axis 1
         axes = batch_axes(declared, axis)
         if not axes or (axis == 1 and not any(len(shape) == 2 for shape in declared.values())):
@@ -40,9 +41,30 @@ def _free_batch(declared: Shapes, takes: Callable[[Shapes], bool]) -> FreeSizes:
         size = declared[axes[0][0]][axis]
         for batches in ((1, 2, 3), (size, 2 * size, 3 * size)):
             first, second, third = (resized(declared, dict.fromkeys(axes, n)) for n in batches)
-            if takes(first) and takes(second) and takes(third):
+            if any(trace(shapes) is None for shapes in (first, second, third)):
+                continue
+            doubled = resized(declared, dict.fromkeys(axes, 2 * size))
+            joiner = _joiner(trace(declared) or [], trace(doubled) or [], axis, size)
+            if joiner is None:
                 return FreeSizes(dict.fromkeys(axes, "batch"), third, [first, second])
+            warn(
+                f"{source}: at another batch size, layer {joiner!r} would join the items, so the "
+                "batch stays fixed; a Reshape keeps them apart with dim: 0"
+            )
+            return FreeSizes({}, declared, [declared])
+    if declared:
+        warn(f"{source}: the net takes no other batch size, so it stays fixed")
     return FreeSizes({}, declared, [declared])
+
+
+def _joiner(declared: TopShapes, doubled: TopShapes, axis: int, batch: int) -> str | None:
+    """The first layer that keeps its batch axis as it is, and adds more items to a later axis."""
+    for (name, before), (_, after) in zip(declared, doubled, strict=False):
+        if before[axis : axis + 1] == after[axis : axis + 1] in ((1,), (batch,)):
+            later = zip(before[axis + 1 :], after[axis + 1 :], strict=False)
+            if any(old != new and old != batch for old, new in later):  # or it only moved there
+                return name
+    return None
 
 
 def _free_height_and_width(sizes: FreeSizes, takes: Callable[[Shapes], bool], source: str) -> None:

@@ -2,16 +2,24 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import keyword
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from torchcaffe.errors import CaffeError
+from torchcaffe.layers.base import as_tuple
 from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.module.selection import claim_name
 from torchcaffe.shapes import Shape
 
 Shapes = dict[str, Shape]
+TopShapes = list[tuple[str, Shape]]  # each after its layer's name
+
+# What torch's traced modules have beyond the attributes of their class.
+_TRACED_ATTRIBUTES = ("meta", "range_constraints", "validate_inputs")
 
 
 def working_copy(model: CaffeModule, device: str = "cpu") -> CaffeModule:
@@ -22,7 +30,32 @@ def working_copy(model: CaffeModule, device: str = "cpu") -> CaffeModule:
         learned = isinstance(tensor, nn.Parameter)
         moved = tensor.detach().to(device, dtype, copy=not learned)
         memo[id(tensor)] = nn.Parameter(moved, False) if learned else moved
+    for module in model.modules():  # deepcopy refuses what a hook, such as pruning's, computed
+        memo |= {id(t): t.detach() for t in vars(module).values() if getattr(t, "grad_fn", None)}
     return copy.deepcopy(model, memo).eval()
+
+
+@contextmanager
+def traceable_keys(model: nn.Module) -> Iterator[None]:
+    """For a while, layers named like `class` or `graph` get an underscore after their key.
+
+    Torch writes the keys into Python code, as attributes of a GraphModule.
+    """
+    nets = [(m, m._modules, m._steps) for m in model.modules() if isinstance(m, CaffeModule)]
+    try:
+        for net, children, steps in nets:
+            taken = set(children)
+            keys = {key: claim_name(key, taken) for key in children if _is_taken_in_a_trace(key)}
+            vars(net)["_modules"] = {keys.get(key, key): child for key, child in children.items()}
+            net._steps = [s._replace(key=keys[s.key]) if s.key in keys else s for s in steps]
+        yield
+    finally:
+        for net, children, steps in nets:
+            vars(net)["_modules"], net._steps = children, steps
+
+
+def _is_taken_in_a_trace(key: str) -> bool:
+    return keyword.iskeyword(key) or hasattr(torch.fx.GraphModule, key) or key in _TRACED_ATTRIBUTES
 
 
 def run(model: CaffeModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -38,24 +71,29 @@ def layers_of(model: nn.Module) -> list[LayerModule]:
     return [module for module in model.modules() if isinstance(module, LayerModule)]
 
 
-def size_test(model: CaffeModule) -> Callable[[Shapes], bool]:
-    """A function that says, without computing anything, whether the model takes those shapes."""
+def shape_tracer(model: CaffeModule) -> Callable[[Shapes], TopShapes | None]:
+    """A function that gives the tops' shapes without computing anything.
+
+    It gives None for inputs that the model refuses, or that change the length of a sequence.
+    """
     ghost = working_copy(model, "meta")
     steps: list[int] = []
-    for layer in layers_of(ghost):
+    tops: TopShapes = []
+
+    def note(layer: LayerModule, bottoms: Sequence[Tensor], result: object) -> None:
+        tops.extend((layer.name, tuple(top.shape)) for top in as_tuple(result))
         if layer.layer.unrolls_axis_0:
-            layer.register_forward_pre_hook(lambda _, bottoms: steps.append(bottoms[0].shape[0]))
+            steps.append(bottoms[0].shape[0])
+
+    for layer in layers_of(ghost):
+        layer.register_forward_hook(note)
 
     def sequence_lengths(shapes: Shapes) -> list[int] | None:
         steps.clear()
+        tops.clear()
+        inputs = [torch.empty(s, dtype=torch.float32, device="meta") for s in shapes.values()]
         try:
-            run(
-                ghost,
-                [
-                    torch.empty(shape, dtype=torch.float32, device="meta")
-                    for shape in shapes.values()
-                ],
-            )
+            run(ghost, inputs)
         except NotImplementedError:  # from here on, shapes depend on values
             pass
         except (CaffeError, RuntimeError):
@@ -63,7 +101,9 @@ def size_test(model: CaffeModule) -> Callable[[Shapes], bool]:
         return list(steps)
 
     declared = sequence_lengths(dict(model.input_shapes))
-    return lambda shapes: declared is not None and sequence_lengths(shapes) == declared
+    return lambda shapes: (
+        list(tops) if declared is not None and sequence_lengths(shapes) == declared else None
+    )
 
 
 def resized(shapes: Mapping[str, Shape], sizes: Mapping[tuple[str, int], int]) -> Shapes:

@@ -5,29 +5,30 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from torchcaffe.errors import DefinitionError, FormatError, UnsupportedError
+from torchcaffe.blob import to_tensor
+from torchcaffe.errors import DefinitionError, FormatError, UnsupportedError, UsageError
 from torchcaffe.formats import StoredWeights, read_weights, schema, write_definition
-from torchcaffe.formats.files import (
-    FilePath,
-    is_binary,
-    read_prototxt,
-    refuse_overwriting,
-    replacing,
-)
+from torchcaffe.formats.files import FilePath, read_prototxt, refuse_overwriting, replacing
 from torchcaffe.formats.prototxt import is_solver, parse_definition, parse_solver
 from torchcaffe.formats.upgrade import upgrade_net
 
 from .check import mismatch
+from .destinations import (
+    HDF5_SUFFIXES,
+    holds_binary,
+    keep_trained,
+    require_place_for_text,
+    require_place_for_weights,
+)
 
 
 def upgrade(source: FilePath, output: FilePath) -> str:
     """Upgrade a file, whose content says what it is. Return "net", "weights" or "solver"."""
     refuse_overwriting(output, [source])
-    with Path(source).open("rb") as file:
-        start = file.read(1024).decode(errors="replace")
-    if is_binary(start):
+    if holds_binary(source):
         _upgrade_weights(source, output)
         return "weights"
+    require_place_for_text(output)
     text = read_prototxt(source)
     if is_solver(text):
         write_definition(output, parse_solver(text, str(source)))
@@ -46,6 +47,16 @@ def upgrade(source: FilePath, output: FilePath) -> str:
 
 def _upgrade_weights(source: FilePath, output: FilePath) -> None:
     before = read_weights(source)
+    require_place_for_weights(output)
+    suffix = Path(output).suffix.lower()
+    # Caffe's tools tell HDF5 by the name.
+    if suffix in ((".caffemodel",) if before.hdf5 else HDF5_SUFFIXES):
+        raise UsageError(
+            f"{output}: upgrading keeps the format of {source}; to change it, use `torchcaffe "
+            "convert`"
+        )
+    blobs = ((layer.name, blob) for layer in before.layers for blob in layer.blobs.values())
+    keep_trained(output, ((name, to_tensor(blob.data)) for name, blob in blobs))
     with replacing(output) as temporary:
         if not before.old_syntax:
             shutil.copyfile(source, temporary)  # a fork's fields stay as they are

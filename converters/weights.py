@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchcaffe.blob import to_array, to_tensor
-from torchcaffe.errors import UsageError, WeightsError, quoted, warn
+from torchcaffe.blob import to_array
+from torchcaffe.errors import WeightsError, quoted, warn
 from torchcaffe.formats import (
     StoredBlob,
     StoredLayer,
@@ -24,12 +24,12 @@ from torchcaffe.formats import (
 )
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
-from torchcaffe.graph.build import StoredShapes
 from torchcaffe.graph.dialects import settle
 from torchcaffe.graph.weights import (
     SETTLED_TYPES,
     initial_tensor,
     match_weights,
+    spelling,
     stored_values,
     to_stored,
 )
@@ -38,13 +38,14 @@ from torchcaffe.module.selection import Selection
 from torchcaffe.options import listed
 from torchcaffe.shapes import Shape, show
 
-from . import state_files
+from . import other_phases, state_files
 from .check import Check, compare, describe, mismatch, random_inputs, repeatable
+from .destinations import keep_trained, require_place_for_weights
+from .other_phases import OtherLayers, plain
+from .resolving import entries, resolve_for
 from .running import Shapes, batch_axes, resized, run
 
 Source = FilePath | StoredWeights | Mapping[str, Any] | None
-
-CAFFE_SUFFIXES = (".caffemodel", ".h5", ".hdf5")
 
 # A .safetensors file does not keep the order of its keys.
 _BLOB_ORDER = ("mean_sum", "variance_sum", "weight_sum", "weight", "bias")
@@ -69,14 +70,17 @@ class Weights:
     graph: Graph
     keys: Mapping[Node, str]
     tensors: dict[GraphParam, Tensor]
+    others: OtherLayers = field(default_factory=dict)
+    filled: Sequence[str] = ()  # the layers that had to start from their fillers
 
     @property
     def runnable(self) -> bool:
         return all(blob.name in self.graph.input_shapes for blob in self.graph.inputs)
 
     def state_dict(self) -> dict[str, Tensor]:
-        entries = _entries(self.graph, self.keys)
-        return {key: self.tensors[node.params[index]] for key, (node, index) in entries.items()}
+        places = entries(self.graph, self.keys).items()
+        state = {key: self.tensors[node.params[index]] for key, (node, index) in places}
+        return state | {key: t for blobs in self.others.values() for key, t in blobs.items()}
 
     def module(self) -> CaffeModule:
         # Statistics are copied, because a forward may update them.
@@ -87,8 +91,15 @@ class Weights:
     def write(self, path: Path) -> None:
         if path.suffix.lower() in state_files.SUFFIXES:
             state_files.write(path, self.state_dict())
-        else:
-            write_weights(path, to_stored(self.graph, self.tensors.__getitem__))
+            return
+        stored = to_stored(self.graph, self.tensors.__getitem__)
+        for node, tensors in self.others.items():
+            pairs = zip(tensors.values(), node.param_specs, strict=True)
+            blobs = [StoredBlob(to_array(tensor).reshape(spec.shape)) for tensor, spec in pairs]
+            stored.layers.append(
+                StoredLayer(node.name, dict(enumerate(blobs)), message=node.message)
+            )
+        write_weights(path, stored)
 
     def digests(self) -> dict[str, bytes]:
         return {key: hashlib.sha1(t.numpy().data).digest() for key, t in self.state_dict().items()}
@@ -98,7 +109,7 @@ def to_state_dict(
     prototxt: DefinitionLike,
     weights: Source = None,
     *,
-    strict: bool = False,
+    strict: bool = True,
     fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> dict[str, Tensor]:
@@ -119,24 +130,27 @@ def from_state_dict(
 
     Give the options that the model was loaded with, `outputs` among them.
     """
-    if Path(output).suffix.lower() in state_files.SUFFIXES:
-        raise UsageError(f"{output}: from_state_dict writes Caffe's formats; name it .caffemodel")
-    selection = Selection.of(prototxt, **options)
-    return convert_weights(selection, state, output, True, verify, fork_options)
+    require_place_for_weights(output)
+    return convert_weights(prototxt, options, state, output, True, verify, fork_options)
 
 
 def convert_weights(
-    selection: Selection,
+    prototxt: DefinitionLike,
+    options: NetOptions,
     source: Source,
     output: FilePath,
     strict: bool,
     verify: bool,
     fork_options: Iterable[str],
 ) -> Check | None:
+    """The layers of every phase are kept, unless the options name a phase or outputs."""
+    selection = Selection.of(prototxt, **options)
+    all_phases = "phase" not in options and not selection.outputs
     inputs = [selection.source, source if isinstance(source, str | os.PathLike) else None]
     refuse_overwriting(output, inputs)
     fork_options = listed(fork_options)
-    weights = read(selection, source, strict, fork_options)
+    weights = read(selection, source, strict, fork_options, all_phases=all_phases)
+    keep_trained(output, weights.state_dict().items(), weights.filled)
     with replacing(output) as temporary:
         weights.write(temporary)
         if not verify:
@@ -147,8 +161,9 @@ def convert_weights(
             results = _results(weights, shapes)
         del weights  # so that one copy is in memory at a time
 
-        written = read(selection, temporary, True, fork_options, quiet=True)
-        if changed := [key for key, digest in written.digests().items() if digest != digests[key]]:
+        written = read(selection, temporary, True, fork_options, quiet=True, all_phases=all_phases)
+        found = written.digests()
+        if changed := [key for key, digest in digests.items() if digest != found.get(key)]:
             raise mismatch(output, f"{quoted(changed)} changed")
         compared = f"{len(digests)} blobs, bit for bit"
         if shapes is None:
@@ -162,7 +177,9 @@ def read(
     source: Source,
     strict: bool,
     fork_options: Iterable[str],
+    *,
     quiet: bool = False,
+    all_phases: bool = False,
 ) -> Weights:
     """Read weights of any kind for a net. Its definition is settled by them, as in `load`."""
     name = "the state_dict"
@@ -172,28 +189,39 @@ def read(
     if source is not None and not isinstance(source, StoredWeights):
         state_files.check_is_state(source, name)
         selection = _settled(selection, _telling_blobs(selection, source), fork_options)
-        return _from_state(selection, source, name, quiet)
-
-    selection = _settled(selection, source, fork_options)
-    graph, keys = selection.resolve(stored_shapes=None if source is None else {})
-    if source is not None and any(node.guessed for node in graph.nodes):
-        found = {
-            (node, index): blob.data.shape
-            for node, layer in match_weights(graph, source).offered.items()
-            for index, blob in layer.blobs.items()
-            if index < len(node.params)
-        }
-        graph, keys = selection.resolve(_by_layer(graph, found))
-        strict = True  # without its shapes, a layer cannot start from its fillers
-    graph.check(need_shapes=source is None, quiet=quiet)
-    stored = stored_values(graph, source, strict, quiet)
-    unused = [] if source is None else match_weights(graph, source).unused
+        weights = _from_state(selection, source, name, quiet)
+        unused = [] if all_phases else [node.name for node in weights.others]
+        weights.others = weights.others if all_phases else {}
+    else:
+        selection = _settled(selection, source, fork_options)
+        graph, keys = selection.resolve() if source is None else resolve_for(selection, source)
+        graph.check(need_shapes=source is None, quiet=quiet)
+        # Without its shapes, a layer cannot start from its fillers.
+        strict = strict or any(node.guessed for node in graph.nodes)
+        stored = stored_values(graph, source, strict, quiet)
+        weights, unused = Weights(selection, graph, keys, {}), []
+        if source is None:
+            weights.filled = [n.name for n in graph.nodes if not all(p.inline for p in n.params)]
+        else:
+            weights.filled, unused = _unmatched(graph, source)
+            if all_phases:
+                taken = entries(graph, keys)
+                weights.others = other_phases.in_weights(selection, source, unused, taken)
+                kept = {spelling(source)(node.name) for node in weights.others}
+                unused = [name for name in unused if name not in kept]
+        del source  # so that each stored blob is freed once it is copied
+        cpu = torch.device("cpu")
+        for p in graph.params:
+            weights.tensors[p] = initial_tensor(p, stored.pop(p, None), torch.float32, cpu)
     if unused and not (quiet or selection.outputs):
         warn(f"{selection.source} has no layers {quoted(unused)}; their weights are left out")
-    del source
-    cpu = torch.device("cpu")
-    tensors = {p: initial_tensor(p, stored.pop(p, None), torch.float32, cpu) for p in graph.params}
-    return Weights(selection, graph, keys, tensors)
+    return weights
+
+
+def _unmatched(graph: Graph, weights: StoredWeights) -> tuple[list[str], list[str]]:
+    """The net's layers that the weights leave out, and the reverse."""
+    match = match_weights(graph, weights)
+    return match.uncovered, match.unused
 
 
 def _settled(
@@ -215,7 +243,7 @@ def _telling_blobs(selection: Selection, state: Mapping[str, Any]) -> StoredWeig
         if node.type in SETTLED_TYPES:
             own = held[keys[node]]
             names = sorted(own, key=lambda name: (*_BLOB_ORDER, name).index(name))
-            blobs = [StoredBlob(to_array(_plain(own[name]))) for name in names]
+            blobs = [StoredBlob(to_array(plain(own[name]))) for name in names]
             layers.append(StoredLayer(node.name, dict(enumerate(blobs))))
     return StoredWeights(layers)
 
@@ -223,16 +251,12 @@ def _telling_blobs(selection: Selection, state: Mapping[str, Any]) -> StoredWeig
 def _from_state(
     selection: Selection, state: Mapping[str, Any], source: str, quiet: bool
 ) -> Weights:
-    graph, keys = selection.resolve(stored_shapes={})
-    if any(node.guessed for node in graph.nodes):
-        places = _entries(graph, keys).items()
-        found = {place: tuple(np.shape(state[key])) for key, place in places if key in state}
-        graph, keys = selection.resolve(_by_layer(graph, found))
+    graph, keys = resolve_for(selection, state)
     graph.check(need_shapes=False, quiet=quiet)
 
-    entries, faults = _entries(graph, keys), []
+    places, faults = entries(graph, keys), []
     tensors: dict[GraphParam, Tensor] = {}
-    for key, (node, index) in entries.items():
+    for key, (node, index) in places.items():
         param, value = node.params[index], state.get(key)
         if value is None:
             continue
@@ -242,16 +266,16 @@ def _from_state(
             faults.append(
                 f"misshapen: {key!r} is {show(value.shape)}, not {show(param.spec.shape)}"
             )
-        elif not _same_bits(tensor := _plain(value), tensors.setdefault(param, tensor)):
+        elif not _same_bits(tensor := plain(value), tensors.setdefault(param, tensor)):
             faults.append(f"untied: {key!r} is shared with {param.owner.label}, but differs")
     given = {
-        node.params[index] for key, (node, index) in entries.items() if state.get(key) is not None
+        node.params[index] for key, (node, index) in places.items() if state.get(key) is not None
     }
-    if missing := [
-        key for key, (node, index) in entries.items() if node.params[index] not in given
-    ]:
+    if missing := [key for key, (node, index) in places.items() if node.params[index] not in given]:
         faults.append(f"missing: {quoted(missing)}")
-    if unexpected := [str(key) for key in state if key not in entries]:
+    others = other_phases.in_state(selection, state, [key for key in state if key not in places])
+    known = {*places, *(key for blobs in others.values() for key in blobs)}
+    if unexpected := [str(key) for key in state if key not in known]:
         faults.append(f"unexpected: {quoted(unexpected)}")
     if faults:
         raise WeightsError(
@@ -259,35 +283,7 @@ def _from_state(
             "Give the outputs and phase that the model was loaded with. If its layers were "
             "changed, write it with converters.to_caffe."
         )
-    return Weights(selection, graph, keys, tensors)
-
-
-def _by_layer(graph: Graph, found: Mapping[tuple[Node, int], Shape]) -> StoredShapes:
-    """The shapes found for each layer's blobs. A shared one may be stored under one layer only."""
-    shared = {node.params[index]: shape for (node, index), shape in found.items()}
-    return {
-        node.origin: {
-            index: found.get((node, index), shared[param])
-            for index, param in enumerate(node.params)
-            if param in shared
-        }
-        for node in {*graph.nodes, *(param.owner for param in graph.params)}
-    }
-
-
-def _entries(graph: Graph, keys: Mapping[Node, str]) -> dict[str, tuple[Node, int]]:
-    """The layer and index of the blob under each key."""
-    return {
-        f"{keys[node]}.{spec.name}": (node, index)
-        for node in graph.nodes
-        for index, spec in enumerate(node.param_specs)
-    }
-
-
-def _plain(value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        return to_tensor(value)
-    return value.detach().to("cpu", torch.float32).contiguous()
+    return Weights(selection, graph, keys, tensors, others)
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -33,11 +33,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="end an SSD's .onnx or .pt2 at its decoded boxes and scores",
     )
-    parser.add_argument("--strict", action="store_true", help="fail if a layer gets no weights")
+    parser.add_argument(
+        "--zero-state",
+        action="store_true",
+        help="export an LSTM or RNN for whole sequences: each call starts from a zero state",
+    )
+    parser.add_argument(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="fail if a layer gets no weights; with --no-strict it starts from its fillers",
+    )
     parser.add_argument("--no-verify", action="store_true", help="skip the check of the result")
     add_fork_option(parser)
     add_allow_python(parser)
     add_net_options(parser)
+    parser.set_defaults(phase=None)  # weights then keep the layers of every phase
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,8 +58,7 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"{args.output}: only a mean file converts to this; give it alone")
         check = mean.convert_mean(args.prototxt, args.output, verify=verify)
     else:
-        if not args.weights:
-            warn(f"{args.prototxt}: no weights were given, so the layers start from their fillers")
+        options = {name: value for name, value in net_options(args).items() if value is not None}
         check = files.convert(
             args.prototxt,
             args.weights,
@@ -56,11 +66,14 @@ def run(args: argparse.Namespace) -> int:
             outputs=args.blob,
             free_size=args.free_size,
             nms=not args.no_nms,
+            zero_state=args.zero_state,
             fork_options=args.fork_options,
             allow_python=args.allow_python,
             strict=args.strict,
             verify=verify,
-            **net_options(args),
+            **options,
         )
+        if not args.weights:
+            warn(f"{args.prototxt}: no weights were given, so the layers start from their fillers")
     print(printable(f"wrote {args.output}; {check or 'not checked'}"))
     return 0

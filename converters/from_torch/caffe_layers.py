@@ -23,6 +23,7 @@ from ..running import layers_of
 from .arithmetic import clamp, swish
 from .draft import Blob, Draft, Inexpressible
 from .pooling import pool_planes
+from .rules import require_constant
 
 
 def unchanged_net(
@@ -39,7 +40,7 @@ def unchanged_net(
     tensors: dict[object, Tensor] = {}
     for node in (node for node in graph.nodes if node in keys):
         module = getattr(model, keys[node])
-        if type(module) is not LayerModule or module._spec != LayerModule.spec_of(node):
+        if not isinstance(module, LayerModule) or module._spec != LayerModule.spec_of(node):
             return None
         if not (_in_caffe_1_0(node.layer) or (forked and not is_users_type(node.type))):
             return None
@@ -92,31 +93,37 @@ def _in_caffe_1_0(layer: Layer) -> bool:
 
 @torch.library.custom_op("torchcaffe::layer", mutates_args=())
 def _stand_in(
-    bottoms: list[Tensor], index: int, ranks: list[int], sizes: list[int]
+    bottoms: list[Tensor], weights: list[Tensor], index: int, ranks: list[int], sizes: list[int]
 ) -> list[Tensor]:
     """Stands for a Caffe layer while a module is traced. Its tops' shapes are in the last two."""
-    return _empty_tops(bottoms, index, ranks, sizes)
+    return _empty_tops(bottoms, weights, index, ranks, sizes)
 
 
 @_stand_in.register_fake
 def _empty_tops(
-    bottoms: list[Tensor], index: int, ranks: list[int], sizes: list[int]
+    bottoms: list[Tensor], weights: list[Tensor], index: int, ranks: list[int], sizes: list[int]
 ) -> list[Tensor]:
-    ends = accumulate(ranks)
-    return [
-        bottoms[0].new_empty(sizes[end - rank : end]) for rank, end in zip(ranks, ends, strict=True)
-    ]
+    like, ends = (bottoms or weights)[0], accumulate(ranks)
+    return [like.new_empty(sizes[end - rank : end]) for rank, end in zip(ranks, ends, strict=True)]
 
 
 @contextmanager
 def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
     """While this lasts, each Caffe layer in the model traces as one `torchcaffe::layer` call."""
-    layers = [m for m in layers_of(model) if m.layer.bottom_count[1] and m.layer.top_count[1]]
+    layers = [
+        m
+        for m in layers_of(model)
+        if (m.layer.bottom_count[1] or m._params) and m.layer.top_count[1]
+    ]
+    patches = [vars(layer).get("forward") for layer in layers]
 
-    def forward(index: int, *bottoms: Tensor, probes: object = None) -> object:
-        shapes = layers[index].layer.reshape(*(tuple(bottom.shape) for bottom in bottoms))
-        sizes = [size for shape in shapes for size in shape]
-        tops = _stand_in(list(bottoms), index, [len(shape) for shape in shapes], sizes)
+    def forward(index: int, *bottoms: Tensor, **unused: object) -> object:
+        module = layers[index]
+        shapes = module.layer.reshape(*(tuple(bottom.shape) for bottom in bottoms))
+        ranks, sizes = [len(s) for s in shapes], [size for shape in shapes for size in shape]
+        # Read within the trace, as a hook such as pruning's may have just computed them.
+        weights = [getattr(module, name).reshape(shape) for name, shape in module._params]
+        tops = _stand_in(list(bottoms), weights, index, ranks, sizes)
         return tops[0] if len(tops) == 1 else tuple(tops)
 
     try:
@@ -124,11 +131,15 @@ def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
             vars(layer)["forward"] = partial(forward, index)
         yield layers
     finally:
-        for layer in layers:
+        for layer, patch in zip(layers, patches, strict=True):
             vars(layer).pop("forward", None)
+            vars(layer).update({"forward": patch} if patch else {})
 
 
-def add_layer(net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor]) -> list[Blob]:
+def add_layer(
+    net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor], weights: Sequence[Tensor]
+) -> list[Blob]:
+    require_constant(*weights)
     layer, blobs = module.layer, [net.blob(bottom) for bottom in bottoms]
     shapes = layer.reshape(*(blob.shape for blob in blobs))
     if _in_caffe_1_0(layer):
@@ -138,8 +149,9 @@ def add_layer(net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor])
         )
         if module._fixed_training is None:
             message.ClearField("phase")
-        weights = [getattr(module, name).reshape(shape) for name, shape in module._params]
-        return net.add_message(message, blobs, shapes, weights, main=True)
+        tops = net.add_message(message, blobs, shapes, weights, main=True)
+        net.layers[-1].shares_data = layer.shares_data  # as a Concat of one bottom does, too
+        return tops
     if isinstance(layer, Clip):
         return [clamp(net, blobs[0], layer.min, max(layer.min, layer.max))]
     if isinstance(layer, Swish):

@@ -8,20 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
-from torchcaffe.devices import exact
-from torchcaffe.errors import CaffeError, CaffeWarning, ConversionError, UsageError, quoted
+from torchcaffe.blob import to_tensor
+from torchcaffe.errors import CaffeError, CaffeWarning, ConversionError, UsageError, quoted, warn
 from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.formats.schema import Message
 from torchcaffe.module import CaffeModule, load
 from torchcaffe.options import listed
 
-from ..check import Check, compare, describe, repeatable
-from ..running import layers_of, run
+from ..check import Check, compare, describe, worst
+from ..destinations import keep_trained, require_place_for_text, require_place_for_weights
+from ..running import Shapes, batch_axes, layers_of, traceable_keys
+from .assembly import Assembly
 from .caffe_layers import kept_whole, unchanged_net
+from .origins import marked
+from .sizes import axes_to_fix, second_shapes
 from .translate import Translation
+from .trials import Trials, tensors_in
 
 
 def to_caffe(
@@ -36,8 +41,9 @@ def to_caffe(
 ) -> Check | None:
     """Write a module, as it computes in eval mode, as a prototxt and weights for stock Caffe 1.0.
 
-    The files are for the shapes of `example_inputs`. Whatever Caffe cannot express exactly is
-    refused, all in one error. An unchanged model from `load` that needs a fork is written for it.
+    Where the net would be wrong at other sizes than those of `example_inputs`, it rejects them.
+    Whatever Caffe cannot express exactly is refused, all in one error. An unchanged model from
+    `load` that needs a fork is written for it.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"to_caffe takes an nn.Module, not {type(model).__name__}")
@@ -46,21 +52,51 @@ def to_caffe(
     sources = [file for m in model.modules() if isinstance(m, CaffeModule) for file in m._files]
     for output in (prototxt, weights):
         refuse_overwriting(output, sources)
+    require_place_for_text(prototxt)
+    require_place_for_weights(weights)
     args = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
 
-    with _evaluating(model):
-        draft = None if input_names or output_names else unchanged_net(model, _shapes(args))
-        if draft is not None and isinstance(model, CaffeModule):
-            (net, stored), inputs, outputs = draft, model.input_names, None
-        else:
-            net, stored, inputs, outputs = _translated(model, args, input_names, output_names)
-        with replacing(prototxt) as new_prototxt, replacing(weights) as new_weights:
+    with _evaluating(model), replacing(prototxt) as new_prototxt, replacing(weights) as new_weights:
+
+        def write(net: Message, stored: StoredWeights) -> None:
+            blobs = ((layer.name, blob) for layer in stored.layers for blob in layer.blobs.values())
+            keep_trained(weights, ((name, to_tensor(blob.data)) for name, blob in blobs))
             write_definition(new_prototxt, net)
             write_weights(new_weights, stored)
+
+        shapes = [tuple(tensor.shape) for tensor in tensors_in(args)]
+        unchanged = None if input_names or output_names else unchanged_net(model, shapes)
+        if unchanged is not None and isinstance(model, CaffeModule):
+            write(*unchanged)
             if not verify:
                 return None
-            files = {"prototxt": new_prototxt, "weights": new_weights}
-            return _verify(model, args, files, inputs, outputs, prototxt)
+            # Its files may hold more than it returns.
+            written = _reloaded(new_prototxt, new_weights, model._selection.outputs)
+            trials = Trials(model, args, model.input_names, model.output_names, written)
+            return _verify(trials, prototxt)
+
+        assembly = _translated(model, args, input_names, output_names)
+        write(*assembly.build())
+        written = _reloaded(new_prototxt, new_weights)
+        trials = Trials(model, args, list(assembly.inputs), list(assembly.outputs), written)
+        if fixed := axes_to_fix(trials, assembly.assumed_axes()):
+            for name, axis in reversed(fixed):
+                assembly.fix_size(name, axis)
+            write(*assembly.build())
+            trials.written = _reloaded(new_prototxt, new_weights)
+        check = _verify(trials, prototxt) if verify else None
+        if set(fixed) & set(batch_axes(trials.example)):
+            warn(
+                f"{prototxt}: this net would not match {type(model).__name__} at another batch "
+                "size, so it takes only the example's; convert again for each size that you need"
+            )
+        return check
+
+
+def _reloaded(prototxt: Path, weights: Path, outputs: Sequence[str] | None = None) -> CaffeModule:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CaffeWarning)
+        return load(prototxt, weights, outputs=outputs, strict=True)
 
 
 def _translated(
@@ -68,8 +104,14 @@ def _translated(
     args: tuple[Any, ...],
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
-) -> tuple[Message, StoredWeights, list[str], list[str]]:
-    with kept_whole(model) as caffe_layers, warnings.catch_warnings(), torch.no_grad():
+) -> Assembly:
+    with (
+        kept_whole(model) as caffe_layers,
+        marked(model) as origins,
+        traceable_keys(model),
+        warnings.catch_warnings(),
+        torch.no_grad(),
+    ):
         warnings.simplefilter("ignore")
         try:
             # With no decompositions, this only rewrites in-place operations as functional ones.
@@ -82,7 +124,7 @@ def _translated(
             raise ConversionError(
                 f"torch.export cannot trace {type(model).__name__} on these inputs: {reason}"
             ) from error
-        translation = Translation(model, program, caffe_layers)
+        translation = Translation(model, program, caffe_layers, origins)
 
     blobs = list(translation.inputs.values())
     inputs = ["data"] if len(blobs) == 1 else list(translation.inputs)
@@ -103,12 +145,12 @@ def _translated(
             f"the inputs ({quoted(inputs)}) and at least one output ({quoted(outputs)}) need "
             "different names; give input_names and output_names"
         )
-    net, stored = translation.draft.finish(
+    return Assembly(
         type(model).__name__,
+        translation.draft,
         dict(zip(inputs, blobs, strict=True)),
         dict(zip(outputs, translation.outputs, strict=True)),
     )
-    return net, stored, inputs, outputs
 
 
 def _output_names(returned: Any) -> list[str]:
@@ -129,57 +171,15 @@ def _chosen(given: Sequence[str] | None, default: list[str], noun: str) -> list[
     return names
 
 
-def _verify(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    files: Mapping[str, Path],
-    inputs: Sequence[str],
-    outputs: Sequence[str] | None,
-    shown: FilePath,
-) -> Check:
-    with repeatable():
-        args = tree_map_only(Tensor, _random_like, args)
-    given = dict(
-        zip(inputs, (x.to("cpu", torch.float32, copy=True) for x in _tensors(args)), strict=True)
-    )
-    if outputs is None:  # an unchanged Caffe model, whose files may hold more than it returns
-        assert isinstance(model, CaffeModule)
-        wanted, names = model._selection.outputs, model.output_names
-    else:
-        wanted, names = None, list(outputs)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CaffeWarning)
-        written = load(files["prototxt"], files["weights"], outputs=wanted, strict=True)
-    with repeatable():
-        got = run(written, [given[name] for name in written.input_names])
-    with repeatable(), _exact_float32(args):
-        want = dict(zip(names, _tensors(model(*args)), strict=True))
-    compared = describe({name: x.shape for name, x in given.items()})
-    return compare(shown, compared, want, [got[name] for name in names])
+def _verify(trials: Trials, shown: FilePath) -> Check:
+    def check(shapes: Shapes) -> Check:
+        want = trials.run_model(trials.draw(shapes))
+        return compare(shown, describe(shapes), want, trials.run_net(trials.draw(shapes)))
 
-
-def _random_like(example: Tensor) -> Tensor:
-    """Values in the example's range, or from -1 to 1 if it has none."""
-    if not example.numel():
-        return example.clone()
-    low, high = float(example.min()), float(example.max())
-    if not example.is_floating_point() or (low < high and example.eq(example.round()).all()):
-        # Whole numbers may be labels or indices, so only their order changes.
-        return example.flatten()[torch.randperm(example.numel())].view(example.shape)
-    low, high = (low, high) if 0 < high - low < 1e30 else (-0.999, 1.0)
-    return torch.empty(example.shape, device="cpu").uniform_(low, high).to(example)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _shapes(args: tuple[Any, ...]) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in _tensors(args)]
-
-
-def _exact_float32(args: tuple[Any, ...]) -> Any:
-    return exact(next((x.device for x in _tensors(args)), torch.device("cpu")))
+    checks = [check(trials.example)]
+    if (second := second_shapes(trials)) != trials.example:
+        checks.append(check(second))
+    return worst(checks)
 
 
 @contextmanager

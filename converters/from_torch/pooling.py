@@ -19,19 +19,23 @@ from .shaping import join, narrow, reshape
 Sizes = Sequence[int]
 
 
-def pool_planes(net: Draft, x: Blob, method: str, window: Window, size: Sizes) -> Blob:
+def pool_planes(
+    net: Draft, x: Blob, method: str, window: Window, size: Sizes, rounds_alike: bool = False
+) -> Blob:
     """Pool (N, C, H, W) to that size, which may be less than Caffe 1.0's rounding up gives.
 
-    The windows start in the same places either way, so what Caffe adds can be cropped off.
+    The windows start in the same places either way, so what Caffe adds can be cropped off. With
+    `rounds_alike`, it adds nothing at any input size.
     """
     kernel, stride, pad, _ = window
-    if kernel == x.shape[2:] and not any(pad) and tuple(size) == (1, 1):
-        settings = {"pool": method, "global_pooling": True}
-        return net.add("Pooling", [x], (*x.shape[:2], 1, 1), main=True, pooling_param=settings)
+    if not rounds_alike:
+        net.assume(x, (2, 3))
+        if kernel == x.shape[2:] and not any(pad) and tuple(size) == (1, 1):
+            return _pool_whole_planes(net, x, method)
     for i in (0, 1):
         if not pad[i]:  # cropping first avoids Caffe's empty windows
             x = narrow(net, x, 2 + i, 0, min(x.shape[2 + i], (size[i] - 1) * stride[i] + kernel[i]))
-    settings = {"pool": method}
+    settings: dict[str, object] = {"pool": method}
     for name, (h, w) in {"kernel": kernel, "stride": stride, "pad": pad}.items():
         square = "kernel_size" if name == "kernel" else name
         settings |= {square: h} if h == w else {f"{name}_h": h, f"{name}_w": w}
@@ -40,10 +44,16 @@ def pool_planes(net: Draft, x: Blob, method: str, window: Window, size: Sizes) -
     return narrow(net, narrow(net, y, 2, 0, size[0]), 3, 0, size[1])
 
 
+def _pool_whole_planes(net: Draft, x: Blob, method: str) -> Blob:
+    settings = {"pool": method, "global_pooling": True}
+    return net.add("Pooling", [x], (*x.shape[:2], 1, 1), main=True, pooling_param=settings)
+
+
 def _pool_axis(
     net: Draft, x: Blob, method: str, axis: int, geometry: tuple[int, int, int], size: int
 ) -> Blob:
     """Pool one axis of a blob of any rank, by its kernel, stride and pad."""
+    net.assume(x, [axis])
     if geometry == (1, 1, 0):
         return x
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -53,11 +63,14 @@ def _pool_axis(
     return reshape(net, y, with_size(x.shape, axis, size))
 
 
-def _pool(net: Draft, x: Blob, method: str, kernel: Sizes, stride: Sizes, pad: Sizes) -> Blob:
+def _pool(
+    net: Draft, x: Blob, method: str, kernel: Sizes, stride: Sizes, pad: Sizes, ceil_mode: bool
+) -> Blob:
     size, first = net.expected[-len(kernel) :], len(x.shape) - len(kernel)
     if (first, len(kernel)) == (2, 2):
         window = Window((kernel[0], kernel[1]), (stride[0], stride[1]), (pad[0], pad[1]))
-        return pool_planes(net, x, method, window, size)
+        rounds_alike = window.stride == (1, 1) or (ceil_mode and window.is_native())
+        return pool_planes(net, x, method, window, size, rounds_alike)
     for i, geometry in enumerate(zip(kernel, stride, pad, strict=True)):  # both kinds are separable
         x = _pool_axis(net, x, method, first + i, geometry, size[i])
     return x
@@ -71,11 +84,12 @@ def _max_pool(
     stride: Sizes,
     pad: Sizes,
     dilation: Sizes,
-    _: bool,
+    ceil_mode: bool,
 ) -> Blob:
     if set(dilation) != {1}:
         raise Inexpressible("Caffe's pooling has no dilation")
-    return _pool(net, x, "MAX", *(per_axis(v, axes) for v in (kernel, stride or kernel, pad)))
+    kernel, stride, pad = (per_axis(values, axes) for values in (kernel, stride or kernel, pad))
+    return _pool(net, x, "MAX", kernel, stride, pad, ceil_mode)
 
 
 def _avg_pool(
@@ -89,7 +103,10 @@ def _avg_pool(
     *divisor_options: Any,
 ) -> Blob:
     kernel, stride, pad = (per_axis(values, axes) for values in (kernel, stride or kernel, pad))
-    y = _pool(net, x, "AVE", kernel, stride, pad)
+    y = _pool(net, x, "AVE", kernel, stride, pad, ceil_mode)
+    counts_padding, *divisor = divisor_options
+    if any(divisor) or (any(pad) and not counts_padding):
+        net.assume(x, range(-axes, 0))
     # Caffe's divisor is that of count_include_pad=True. Any other is a factor for each position.
     on_ones = partial(getattr(F, f"avg_pool{axes}d"), torch.ones(1, *x.shape[-axes:]).double())
     wanted = on_ones(kernel, stride, pad, ceil_mode, *divisor_options)
@@ -99,6 +116,9 @@ def _avg_pool(
 
 def _adaptive_pool(method: str, axes: int, net: Draft, x: Blob, *size: Any) -> Blob:
     first = len(x.shape) - axes
+    if (first, net.expected[first:]) == (2, (1, 1)):
+        return _pool_whole_planes(net, x, method)
+    net.assume(x, range(-axes, 0))
     bins = [
         [(i * n // m, -(-(i + 1) * n // m)) for i in range(m)]
         for n, m in zip(x.shape[first:], net.expected[first:], strict=True)
@@ -111,7 +131,9 @@ def _adaptive_pool(method: str, axes: int, net: Draft, x: Blob, *size: Any) -> B
         for a, spans in enumerate(bins)
     ]
     if all(even):
-        return x if x.shape == net.expected else _pool(net, x, method, kernel, stride, [0] * axes)
+        if x.shape == net.expected:
+            return x
+        return _pool(net, x, method, kernel, stride, [0] * axes, ceil_mode=False)
     for a, spans in enumerate(bins):
         axis = first + a
         if even[a]:
@@ -147,7 +169,7 @@ def _reduced(net: Draft, x: Blob, method: str, axes: Sizes | int | None) -> Blob
     axes = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
     chosen = sorted(axis % len(x.shape) for axis in axes)
     if chosen == [2, 3] and len(x.shape) == 4:
-        return pool_planes(net, x, method, Window((x.shape[2], x.shape[3]), (1, 1), (0, 0)), (1, 1))
+        return _pool_whole_planes(net, x, method)
     for axis in chosen:
         x = _pool_axis(net, x, method, axis, (x.shape[axis], 1, 0), 1)
     return x
@@ -161,8 +183,9 @@ def _mean(net: Draft, x: Blob, axes: Sizes | None = None, *options: Any) -> Blob
 
 
 @rule("sum")
-def _sum(net: Draft, x: Blob, *options: Any) -> Blob:
-    return power(net, _mean(net, x, *options), scale=count(x.shape) // count(net.expected))
+def _sum(net: Draft, x: Blob, axes: Sizes | None = None, *options: Any) -> Blob:
+    net.assume(x, axes if isinstance(axes, list) and axes else range(len(x.shape)))
+    return power(net, _mean(net, x, axes), scale=count(x.shape) // count(net.expected))
 
 
 @rule("amax", "max.default")

@@ -1,5 +1,6 @@
 """Operations that only move values."""
 
+import sys
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -23,6 +24,7 @@ def reshape(net: Draft, x: Blob, shape: Sequence[int]) -> Blob:
         return x
     if len(shape) == 2 and len(x.shape) > 2 and x.shape[0] == shape[0]:
         return net.add("Flatten", [x], shape)
+    net.assume(x, range(1, len(x.shape)))
     dims = [0 if x.shape[:1] == shape[:1] else -1, *shape[1:]] if shape else []
     return net.add("Reshape", [x], shape, reshape_param={"shape": {"dim": dims}})
 
@@ -31,6 +33,7 @@ def cut(net: Draft, x: Blob, axis: int, points: Sequence[int]) -> list[Blob]:
     """The pieces between those positions, which lie inside the axis."""
     if not points:
         return [x]
+    net.assume(x, [axis])
     edges = pairwise((0, *points, x.shape[axis]))
     settings = {"axis": axis, "slice_point": points}
     message = schema.bvlc().LayerParameter(type="Slice", slice_param=settings)
@@ -166,6 +169,7 @@ def _stack(net: Draft, parts: Sequence[Blob | Tensor], axis: int) -> Blob:
 
 @rule("split", "split_with_sizes")
 def _split(net: Draft, x: Blob, sizes: int | Sequence[int], axis: int) -> list[Blob]:
+    net.assume(x, [axis])
     length = x.shape[axis]
     points = range(sizes, length, sizes) if isinstance(sizes, int) else list(accumulate(sizes[:-1]))
     if not isinstance(sizes, int) and 0 in sizes:
@@ -180,11 +184,14 @@ def _unbind(net: Draft, x: Blob, axis: int) -> list[Blob]:
 
 @rule("slice")
 def _slice(net: Draft, x: Blob, axis: int, start: int | None, end: int | None, step: int) -> Blob:
+    if start or step != 1 or (end is not None and end < sys.maxsize):
+        net.assume(x, [axis])
     return take(net, x, axis % len(x.shape), range(x.shape[axis])[start:end:step])
 
 
 @rule("select")
 def _select(net: Draft, x: Blob, axis: int, index: int) -> Blob:
+    net.assume(x, [axis])
     return reshape(net, take(net, x, axis % len(x.shape), [index % x.shape[axis]]), net.expected)
 
 
@@ -205,6 +212,9 @@ def _pad(net: Draft, x: Blob, amounts: Sequence[int], mode: str, value: float | 
 
 def _nearest(operator: Any) -> Any:
     def upsample(net: Draft, x: Blob, *options: Any) -> Blob:
+        size, scales = options[:2]
+        if size is not None or any(scale % 1 for scale in scales):
+            net.assume(x, range(2, len(x.shape)))
         # Torch itself says where each output comes from, so its rounding is kept.
         sources = []
         for axis in range(2, len(x.shape)):

@@ -17,7 +17,8 @@ from torchcaffe.module import LayerModule
 
 from . import arithmetic, learned, pooling, shaping  # noqa: F401  (they fill RULES)
 from .caffe_layers import add_layer
-from .draft import Blob, Draft, Inexpressible
+from .draft import Blob, Draft, DraftLayer, Inexpressible
+from .origins import Origin, inherit
 from .rules import RULES
 
 _ADVICE = {
@@ -32,12 +33,17 @@ class Translation:
     """After construction, `draft` holds the layers between `inputs` and `outputs`."""
 
     def __init__(
-        self, model: nn.Module, program: ExportedProgram, caffe_layers: Sequence[LayerModule]
+        self,
+        model: nn.Module,
+        program: ExportedProgram,
+        caffe_layers: Sequence[LayerModule],
+        origins: Sequence[Origin],
     ) -> None:
         self.draft = Draft()
         self.inputs: dict[str, Blob] = {}
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._caffe_layers = caffe_layers
+        self._caffe_layers, self._origins = caffe_layers, origins
+        self._unmarked: list[tuple[nn.Module, DraftLayer]] = []  # since the last origin's tops
         self._values: dict[Node, Any] = {}
         self._refusals: list[str] = []
 
@@ -96,6 +102,7 @@ class Translation:
         added = net.layers[first:]
         if added and not any(layer.main for layer in added):
             added[-1].main = True
+        self._unmarked += [(self._modules[self._path(node)], layer) for layer in added]
         return result
 
     def _apply(self, node: Node, examples: list[Tensor]) -> Any:
@@ -111,7 +118,10 @@ class Translation:
         if not all(isinstance(size, int) for value in examples for size in value.shape):
             raise Inexpressible("its shape depends on values")
         if str(target) == "torchcaffe.layer.default":
-            return add_layer(self.draft, self._caffe_layers[args[1]], args[0])
+            return add_layer(self.draft, self._caffe_layers[args[2]], args[0], args[1])
+        if str(target) == "torchcaffe.tops.default":
+            self._mark(self._origins[args[1]], args[0])
+            return args[0]
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
             raise Inexpressible(_advice(_name(node), "it is random"))
         if not any(
@@ -122,7 +132,10 @@ class Translation:
 
         name = _name(node)
         if name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"):
-            return target(torch.empty(args[0].shape), *args[1:], dtype=examples[0].dtype)
+            constant = target(torch.empty(args[0].shape), *args[1:], dtype=examples[0].dtype)
+            if name.endswith("_like"):
+                self.draft.fills[constant] = args[0]
+            return constant
         function = RULES.get(f"{name}.{getattr(target, '_overloadname', '')}", RULES.get(name))
         if function is None:
             raise Inexpressible(_advice(name, "no stock layers compute it"))
@@ -146,6 +159,14 @@ class Translation:
             return self.draft.add("Dropout", [result], dropout_param={"dropout_ratio": module.p})
         return result
 
+    def _mark(self, origin: Origin, tops: Sequence[object]) -> None:
+        inside = set(origin.module.modules())
+        layers = [layer for module, layer in self._unmarked if module in inside]
+        for layer in layers if _is_leaf(origin.module) else ():
+            layer.wanted_name = origin.node.name
+        inherit(origin, layers, tops)
+        self._unmarked.clear()
+
     def _path(self, node: Node) -> str:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         return next((path for path in reversed(paths) if path in self._modules), "")
@@ -156,9 +177,13 @@ class Translation:
         module = self._modules[path]
         if isinstance(module, LayerModule):
             return module.name or path
-        if path and all(name == "parametrizations" for name, _ in module.named_children()):
+        if path and _is_leaf(module):
             return path
         return f"{path}.{_name(node).strip('_')}".lstrip(".")
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return all(name == "parametrizations" for name, _ in module.named_children())
 
 
 def _name(node: Node) -> str:

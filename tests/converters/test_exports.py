@@ -1,5 +1,6 @@
 """Caffe to ONNX and to .pt2."""
 
+import logging
 import subprocess
 import sys
 from importlib.metadata import version
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from packaging.version import Version
+from torch.nn.utils import prune
 from torchcaffe.converters import convert, to_onnx, to_pt2
 
 import torchcaffe
@@ -114,7 +116,7 @@ def test_cases_match_caffe(name, tmp_path):
     if model.training and "BatchNorm" in str(model):  # an export computes as in eval mode
         for child in model.children():
             child._fixed_training = True
-    to_onnx(model, tmp_path / "net.onnx")
+    to_onnx(model, tmp_path / "net.onnx", zero_state=True)
     results = run_onnx(tmp_path / "net.onnx", case.arrays["in"]).values()
     for blob, values in zip(model.output_names, results, strict=True):
         assert_close(
@@ -183,10 +185,48 @@ def test_a_sequences_batch_is_axis_1(tmp_path):
     model = torchcaffe.load(
         define(inputs(x=(4, 1, 3), cont=(4, 1)), layer("LSTM", "x cont", "y", settings))
     )
-    with pytest.warns(CaffeWarning, match="zero state"):
-        to_onnx(model, tmp_path / "net.onnx")
+    to_onnx(model, tmp_path / "net.onnx", zero_state=True)
     given = {"x": torch.randn(4, 5, 3), "cont": torch.ones(4, 5)}
     assert_close(model(**given), run_onnx(tmp_path / "net.onnx", given)["y"])
+
+
+@pytest.mark.parametrize("export", [to_onnx, to_pt2])
+@pytest.mark.parametrize("kind", ["LSTM", "RNN"])
+def test_a_state_between_calls_is_refused(tmp_path, export, kind):
+    recurrent = layer(kind, "x cont", "y", "recurrent_param { num_output: 2 }")
+    model = torchcaffe.load(define(inputs(x=(3, 1, 2), cont=(3, 1)), recurrent))
+    with pytest.raises(ConversionError, match="'y'.*expose_hidden.*zero_state"):
+        export(model, tmp_path / "out")
+
+
+def test_a_batch_that_a_reshape_would_join_stays_fixed(tmp_path):
+    rows = layer("Reshape", "x", "rows", f"reshape_param {{ {shape((1, -1, 2))} }}")
+    model = torchcaffe.load(define(inputs(x=(1, 4, 3)), rows, layer("TanH", "rows")))
+    with pytest.warns(CaffeWarning, match="'rows' would join"):
+        to_onnx(model, tmp_path / "net.onnx")
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run_onnx(tmp_path / "net.onnx", {"x": torch.ones(2, 4, 3)})
+
+
+def test_a_pruned_model_with_names_that_torch_has_taken(tmp_path):
+    names = ["x", "class", "class_", "graph", "meta"]
+    model = torchcaffe.load(define(inputs(x=(2, 3)), *map(fc, names, names[1:])))
+    prune.l1_unstructured(model.graph, "weight", 0.5)
+    keys = list(model.state_dict())
+    to_pt2(model, tmp_path / "net.pt2")
+    x = torch.randn(4, 3)
+    torch.testing.assert_close(torch.export.load(tmp_path / "net.pt2").module()(x), model(x))
+    assert list(model.state_dict()) == keys
+
+
+def test_free_sizes_log_nothing(tmp_path, caplog, monkeypatch):
+    logger = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    strided = conv(settings="num_output: 1 kernel_size: 3 stride: 2 pad: 1")
+    pool = layer("Pooling", "y", "z", "pooling_param { kernel_size: 3 stride: 2 }")
+    model = torchcaffe.load(define(inputs(x=(1, 1, 20, 20)), strided, pool))
+    to_pt2(model, tmp_path / "net.pt2", free_size=True)
+    assert [record.message for record in caplog.records if record.name == logger.name] == []
 
 
 def test_a_users_nan_to_num_is_kept(tmp_path):

@@ -16,17 +16,7 @@ from ..support import torch_models
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record, skip_unless_full
-
-
-class Calls(nn.Module):
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
+from ..support.torch_models import Calls
 
 
 class Each(nn.ModuleList):

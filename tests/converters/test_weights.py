@@ -31,7 +31,7 @@ TRAINED = [
     if r["kind"] == "trained" and r.get("layer_types_outside_bvlc", "-") == "-"
 ]
 BODY = (
-    conv("x", "a", name="stem/conv.1"),
+    conv("x", "a", name="stem-conv.1"),
     layer("BatchNorm", "a", "a", name="bn"),
     layer("PReLU", "a", "a", "prelu_param { channel_shared: true }", "prelu"),
     fc("a", "b", settings='param { name: "w" }'),
@@ -95,7 +95,7 @@ def test_duplicate_names(tmp_path):
     from_state_dict(definition, state, tmp_path / "w")
     with pytest.warns(CaffeWarning, match="matched in order"):
         assert bits(to_state_dict(definition, tmp_path / "w")) == bits(state)
-    with pytest.raises(UsageError, match="w.h5: HDF5 stores layers by name"):
+    with pytest.raises(UsageError, match="w.h5: .*is repeated"):
         from_state_dict(definition, state, tmp_path / "w.h5")
 
 
@@ -124,11 +124,11 @@ def test_every_fault_of_a_state_dict_is_listed(files, tmp_path, head):
     state = to_state_dict(*files)
     del state["bn.weight_sum"], state["prelu.weight"]
     state |= {"extra": torch.ones(1), "b.bias": torch.ones(3), "c.weight": state["c.weight"] + 1}
-    state["stem/conv_1.weight"] = torch.ones(2, 3, 5, 5)
+    state["stem-conv_1.weight"] = torch.ones(2, 3, 5, 5)
     with pytest.raises(WeightsError) as caught:
         from_state_dict(define(head, *BODY), state, tmp_path / "out")
     assert str(caught.value).splitlines()[1:-1] == [
-        "  misshapen: 'stem/conv_1.weight' is (2, 3, 5, 5), not (2, 3, 3, 3)",
+        "  misshapen: 'stem-conv_1.weight' is (2, 3, 5, 5), not (2, 3, 3, 3)",
         "  misshapen: 'b.bias' is (3), not (2)",
         "  untied: 'c.weight' is shared with layer 'b' (InnerProduct), but differs",
         "  missing: 'bn.weight_sum', 'prelu.weight'",
@@ -169,9 +169,10 @@ def test_nothing_is_left_out_silently(files, tmp_path):
     with pytest.warns(CaffeWarning, match="no layers 'c'; their weights are left out"):
         convert(define(*NET[:-1]), files[1], tmp_path / "w.pt")
     with pytest.warns(CaffeWarning, match="do not cover these layers: 'new'"):
-        convert(define(*NET, fc("c", "new")), files[1], tmp_path / "w.pt")
+        convert(define(*NET, fc("c", "new")), files[1], tmp_path / "new.pt", strict=False)
+    shapeless = define(layer("Data", "", "x"), *BODY, fc("c", "new"))
     with pytest.raises(WeightsError, match="'new'.*known shapes"):
-        convert(define(layer("Data", "", "x"), *BODY, fc("c", "new")), files[1], tmp_path / "w.pt")
+        convert(shapeless, files[1], tmp_path / "w.pt", strict=False)
 
 
 def test_a_mismatch_leaves_no_output(files, tmp_path, monkeypatch):

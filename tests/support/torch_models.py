@@ -1,8 +1,19 @@
-"""Well-known architectures, as plain torch modules."""
+"""Well-known architectures, and a wrapper for functions, as plain torch modules."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+
+class Calls(nn.Module):
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, x)
 
 
 def unit(inputs, outputs, kernel=1, stride=1, groups=1, activation=nn.ReLU, eps=1e-5):
