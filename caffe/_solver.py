@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from os import fsdecode
-from typing import ClassVar, NoReturn
-
-import torch
+from typing import ClassVar
 
 import torchcaffe
 from torchcaffe.fixed import FixedAttributes, FixedList
@@ -14,9 +12,6 @@ from torchcaffe.solvers.settings import SolverFile
 
 from ._mode import current_device
 from ._net import FileName, Net, missing_file_as_runtime_error
-
-# A history that is made in inference mode could not be updated outside it.
-_outside_inference_mode = torch.inference_mode(False)
 
 
 class Solver(FixedAttributes):
@@ -40,11 +35,6 @@ class Solver(FixedAttributes):
         self.net = Net._around(self._solver.net)
         self.test_nets = FixedList(map(Net._around, self._solver.test_nets))
 
-    def __getstate__(self) -> NoReturn:
-        raise torchcaffe.UsageError(
-            "a solver cannot be pickled or copied; call `snapshot`, and `restore` in a new one"
-        )
-
     @property
     def iter(self) -> int:
         return self._solver.iter
@@ -53,26 +43,21 @@ class Solver(FixedAttributes):
     def lr(self) -> float:
         return self._solver.lr
 
-    @_outside_inference_mode
     def step(self, iterations: int) -> None:
         self.net._check_mode()
         self._solver.step(iterations)
 
-    @_outside_inference_mode
     def solve(self, resume_file: FileName | None = None) -> None:
         self.net._check_mode()
         with missing_file_as_runtime_error():
             self._solver.solve(None if resume_file is None else fsdecode(resume_file))
 
-    @_outside_inference_mode
     def apply_update(self) -> None:
         self._solver.apply_update()
 
-    @_outside_inference_mode
     def snapshot(self) -> None:
         self._solver.snapshot()
 
-    @_outside_inference_mode
     def restore(self, state_file: FileName) -> None:
         with missing_file_as_runtime_error():
             self._solver.restore(fsdecode(state_file))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import torchcaffe
 from torchcaffe import CaffeWarning, Net, UsageError, WeightsError
 
 from .support.nets import FORCE, conv, define, fc, inputs, layer, shape, write
@@ -302,3 +303,19 @@ def test_debug_info_for_update_shows_without_logging_set_up(capsys, monkeypatch)
         "    [Update] Layer h, param 1 data: 2; diff: 0.5",
         "    [Update] Layer g, param blob w (owned by layer h, param w) diff: 0.5",
     ]
+
+
+@pytest.mark.parametrize("target", ["net.prototxt", "net.caffemodel", "other.h5"])
+def test_hdf5_output_spares_the_nets_own_files(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.h5").write_bytes(b"another phase's data")
+    (tmp_path / "list.txt").write_text("other.h5\n")
+    source = 'include { phase: TRAIN } hdf5_data_param { source: "list.txt" batch_size: 1 }'
+    parts = [inputs(x=(1, 2)), fc(), layer("HDF5Data", "", "z", source)]
+    Net(define(*parts)).save("net.caffemodel")
+    writer = layer("HDF5Output", "x y", "", f'hdf5_output_param {{ file_name: "{target}" }}')
+    (tmp_path / "net.prototxt").write_text("".join([*parts, writer]))
+    before = (tmp_path / target).read_bytes()
+    with pytest.raises(torchcaffe.CaffeError, match=target):
+        Net("net.prototxt", "net.caffemodel").forward()
+    assert (tmp_path / target).read_bytes() == before

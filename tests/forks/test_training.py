@@ -228,3 +228,13 @@ def test_bn_is_saved_in_the_shape_that_its_fork_loads(given, legacy, saved, file
     ]
     state = torchcaffe.load(definition, weights).state_dict()
     assert {tensor.shape for tensor in state.values()} == {(1, 3, 1, 1)}
+
+
+@pytest.mark.parametrize(("name", "passes"), [("segnet_bn_inference", 1), ("bn", 2)])
+def test_only_segnets_bn_overwrites_its_parameter_diffs(name, passes):
+    case = CASES[name]
+    net, diff = case.build(torchcaffe.Net), np.ones_like(case.bottoms[0])
+    for _ in range(2):
+        net.forward(case.inputs)
+        net.backward(y=diff)
+    assert_close(net.params["y"][1].diff, passes * diff.sum((0, 2, 3), keepdims=True))

@@ -306,3 +306,12 @@ def test_a_state_may_be_pointed_at_other_weights(small):
     write_solver_state("m_iter_4.solverstate", state, as_hdf5=False)
     (resumed := small()).restore("m_iter_4.solverstate")
     np.testing.assert_equal(parameters(resumed.net), parameters(pruned))
+
+
+def test_weights_that_a_script_copied_in_are_spared(small):
+    small().solve()
+    before, solver = saved(), small()
+    solver.net.copy_from("m_iter_4.caffemodel")
+    with pytest.raises(UsageError, match="would replace m_iter_4.caffemodel"):
+        solver.solve()
+    assert saved() == before

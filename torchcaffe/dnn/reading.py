@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -72,7 +71,7 @@ def caffe_sources(*args: Any, **named: Any) -> tuple[Any, Any] | None:
 
 def _definition(source: Any) -> Definition:
     if _is_buffer(source):
-        text = TextIOWrapper(BytesIO(_content(source)), "utf-8-sig", "replace").read()
+        text = bytes(_content(source)).decode("utf-8-sig", "surrogateescape")
         return parse_definition(text, "bufferProto")
     if not (_is_path(source) and source):
         raise UsageError("a Caffe model needs its prototxt, as a path or as bytes")

@@ -95,6 +95,7 @@ class Layer:
     unforced_bottoms: tuple[int, ...] = ()  # force_backward passes them over
     constant_tops: tuple[int, ...] = ()  # no gradient enters through them
     writes_all_diffs = False  # backward, if it runs, ignores propagate_down
+    overwrites_param_diffs = False  # in a Net, where other layers add to them
     is_loss = False  # its first top is implied, and has weight 1 by default
 
     shares_data = False  # the tops are views of the first input

@@ -232,6 +232,8 @@ class NetLayer:
                 )
             if index < len(self._bottoms):
                 self._inputs[index]._diff.write(diff)
+            elif self._layer.overwrites_param_diffs:
+                self._inputs[index]._diff.writable(diff.shape).copy_(diff)
             else:
                 self._inputs[index]._diff.writable(diff.shape).add_(diff)
 

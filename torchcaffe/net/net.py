@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor
 from ..allocator import SizeWatch
 from ..blob import Blob, to_tensor
 from ..data.feed import Feed, Reader
+from ..data.hdf5_layers import hdf5_inputs
 from ..data.memory_layer import MemoryData
 from ..data.opening import open_layer
 from ..devices import Device, exact, usable_device
@@ -51,7 +54,8 @@ class Net(FixedAttributes):
     `strict` an error. `input_shapes` replaces declared shapes, and turns a data layer's tops
     into inputs. With `share=(rank, count)`, data layers in TRAIN read every count-th record.
     `mixed_precision` runs convolutions and inner products in bfloat16. `allow_python` lets
-    Python layers be imported and run.
+    Python layers be imported and run. `files` lists those that it has read its layers and weights
+    from, which nothing that it does may overwrite.
     """
 
     _fixed = ("blobs", "params", "learnable_params", "layers", "phase", "device", "dtype")
@@ -75,10 +79,13 @@ class Net(FixedAttributes):
     ) -> None:
         self.device, self.dtype = usable_device(device, dtype), dtype
         adopt = not isinstance(weights, StoredWeights)
+        self.files = [
+            Path(f).resolve() for f in (prototxt, weights) if isinstance(f, str | PathLike)
+        ]
         definition, weights = settle(prototxt, weights, fork_options)
         if not 0 <= share[0] < share[1]:
             raise UsageError(f"share must be a rank and the number of ranks, not {share}")
-        reader = Reader(self.device, dtype, *share)
+        reader = Reader(self.device, dtype, *share, [*self.files, *hdf5_inputs(definition.message)])
 
         def make_layer(spec: Message) -> Layer | None:
             if spec.type == "Python":
@@ -316,6 +323,8 @@ class Net(FixedAttributes):
         if isinstance(source, Net):
             source = source._parameters.stored(diff=False)
         self._parameters.assign(stored_values(self._graph, source, strict))
+        if isinstance(source, str | PathLike) and Path(source).resolve() not in self.files:
+            self.files.append(Path(source).resolve())
 
     def share_with(self, source: "Net") -> None:
         """From now on, use the source's parameter data in the layers of the same name."""

@@ -43,7 +43,8 @@ class CaffeOptimizer(torch.optim.Optimizer):
         """What the rule remembers of a parameter, in the order of a solver state."""
         state = self.state[param]
         if not state:
-            state.update({name: torch.zeros_like(param) for name in self.history_names})
+            with torch.inference_mode(False):  # or it could not be updated outside that mode
+                state.update({name: torch.zeros_like(param) for name in self.history_names})
         return [state[name] for name in self.history_names]
 
     @torch.no_grad()

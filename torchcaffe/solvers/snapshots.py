@@ -136,7 +136,7 @@ class Snapshots:
             )
 
     def _is_input(self, path: str) -> bool:
-        inputs = (given for given in (*self._initial, *self._restored) if given.exists())
+        inputs = filter(Path.exists, (*self._initial, *self._net.files, *self._restored))
         return Path(path).exists() and any(given.samefile(path) for given in inputs)
 
     def _input_error(self, path: str) -> UsageError:
@@ -166,7 +166,7 @@ class Snapshots:
         except WeightsError as error:
             raise WeightsError(f"{path}: {error}") from None
         if weights := weights_of_state(Path(path), state):
-            self._net.copy_from(weights)
+            self._net.copy_from(read_weights(weights))
         else:
             warn(f"{path}: this state names no weights, so the net keeps those that it has")
         self._updater.load(state)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from ..devices import Device, exact, gpu_or_cpu, usable_device
-from ..errors import DivergenceError, warn
+from ..errors import DivergenceError, UsageError, warn
 from ..formats.files import FilePath
 from ..formats.schema import enum_name
 from ..log import logger
@@ -102,6 +103,11 @@ class Solver:
         self._last_display = (0, 0.0)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
         self._recorders: list[Recorder] = []
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError(
+            "a solver cannot be pickled or copied; call `snapshot`, and `restore` in a new one"
+        )
 
     def __repr__(self) -> str:
         return f"<Solver {self.param.type} for {self.net.name!r}, at iteration {self.iter}>"

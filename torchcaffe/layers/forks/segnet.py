@@ -22,6 +22,7 @@ class SegNetBN(AffineNorm):
     """SegNet's two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
 
     constant_tops = (1, 2)
+    overwrites_param_diffs = True  # on the CPU and the GPU alike
 
     def __init__(self, spec: Message) -> None:
         settings = spec.bn_param
