@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcaffe.devices import exact
 from torchcaffe.errors import ConversionError
 from torchcaffe.formats.files import FilePath
 from torchcaffe.shapes import Shape, show
@@ -46,8 +47,8 @@ def describe(shapes: Mapping[str, Sequence[int]]) -> str:
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """Random layers draw the same numbers each time, and the caller's generator is left alone."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    """Each run gives the same numbers, whatever the caller's generator or autocast."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), exact(torch.device("cpu")):
         torch.default_generator.manual_seed(0)
         yield
 

@@ -118,7 +118,7 @@ def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedPro
         torch.empty(shape, dtype=torch.float32, device="cpu") for shape in sizes.traced.values()
     )
     target = "a graph with these sizes free"
-    with _explaining(model, target), traceable_keys(model), torch.no_grad():
+    with _explaining(model, target), traceable_keys(model), repeatable():
         program = torch.export.export(model, inputs, dynamic_shapes=tuple(free) or None)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths

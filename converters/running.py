@@ -5,6 +5,7 @@ import itertools
 import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.selection import claim_name
 from torchcaffe.shapes import Shape
 
+_Model = TypeVar("_Model", bound=nn.Module)
 Shapes = dict[str, Shape]
 TopShapes = list[tuple[str, Shape]]  # each after its layer's name
 
@@ -22,7 +24,7 @@ TopShapes = list[tuple[str, Shape]]  # each after its layer's name
 _TRACED_ATTRIBUTES = ("meta", "range_constraints", "validate_inputs")
 
 
-def working_copy(model: CaffeModule, device: str = "cpu") -> CaffeModule:
+def working_copy(model: _Model, device: str = "cpu") -> _Model:
     """A float32 copy in eval mode. It shares the parameters where it can."""
     memo: dict[int, object] = {}
     for tensor in itertools.chain(model.parameters(), model.buffers()):

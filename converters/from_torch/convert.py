@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 from torchcaffe.blob import to_tensor
+from torchcaffe.devices import exact
 from torchcaffe.errors import CaffeError, CaffeWarning, ConversionError, UsageError, quoted, warn
 from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
@@ -26,7 +27,7 @@ from .caffe_layers import kept_whole, unchanged_net
 from .origins import marked
 from .sizes import axes_to_fix, second_shapes
 from .translate import Translation
-from .trials import Trials, tensors_in
+from .trials import Trials, device_of, tensors_in
 
 
 def to_caffe(
@@ -111,6 +112,7 @@ def _translated(
         traceable_keys(model),
         warnings.catch_warnings(),
         torch.no_grad(),
+        exact(device_of(args)),
     ):
         warnings.simplefilter("ignore")
         try:

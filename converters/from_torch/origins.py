@@ -61,9 +61,16 @@ def _hook(indices: Iterator[int], module: nn.Module, bottoms: object, result: ob
 def inherit(origin: Origin, layers: Sequence[DraftLayer], tops: Sequence[object]) -> None:
     """Give the origin's names to the layers that its module became, and to their tops."""
     node = origin.node
+    if not layers and isinstance(tops[0], Blob) and (maker := tops[0].maker) and not maker.main:
+        # An Identity, after a module that does its work too, as BatchNorm2d does a Scale's.
+        layers = [maker] if maker.message.type == node.type else []
     alike = [layer for layer in layers if layer.message.type == node.type and layer.weights]
     if len(alike) == 1:  # such as the Linear in a head of Dropout and Linear
         alike[0].wanted_name, alike[0].main = node.name, True
+        settings = alike[0].message.inner_product_param
+        if node.message.inner_product_param.transpose and not settings.transpose:
+            weight, *bias = alike[0].weights
+            settings.transpose, alike[0].weights = True, [weight.T, *bias]
     for layer in layers:
         layer.inherits_name = layer.wanted_name == node.name
     for index, (top, original) in enumerate(zip(tops, node.tops, strict=True)):

@@ -16,12 +16,14 @@ class SizeReads(TorchFunctionMode):
         super().__init__()
         self.asked: list[object] = []  # through shape, size, numel and the like
         self.sliced: list[int] = []  # a trace leaves out `x[:100]` where that is all of x
+        self.calls: list[object] = []
         self.running: list[nn.Module] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         # Caffe's layers follow sizes in the written net as they do here.
         if self.running and not isinstance(self.running[-1], CaffeModule | LayerModule):
+            self.calls.append(func)
             if isinstance(result, int | torch.Size):
                 self.asked.append(result)
             elif func is Tensor.__getitem__:

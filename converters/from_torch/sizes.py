@@ -6,6 +6,7 @@ module's code learns nothing new, and the results agree.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,14 +15,15 @@ from torchcaffe.errors import ConversionError
 from torchcaffe.graph import Graph
 from torchcaffe.layers.base import differ_only_in_ones
 
-from ..check import compare
-from ..running import Shapes, batch_axes, resized
+from ..check import compare, repeatable
+from ..running import Shapes, batch_axes, resized, working_copy
 from .size_reads import SizeReads, size_reads
 from .trials import Trials
 
 Axis = tuple[str, int]
 
 _GROWTH = 64  # at least, so that it still shows after a net's strides
+_LARGE_BATCH = 4099
 
 
 @dataclass
@@ -42,9 +44,11 @@ def axes_to_fix(trials: Trials, assumed: Sequence[Axis]) -> list[Axis]:
         if (graph.problems() and not misfit) or _any_resized(assumed, graph, original):
             return False
         other = _outcome(trials, shapes)
+        if not _start_alike(other.reads.sliced, base.reads.sliced):
+            return False
         # Nearly every module asks for its batch size, and only to pass it on to `view`.
-        asks_alike = is_batch or _start_alike(other.reads.asked, base.reads.asked)
-        if not (asks_alike and _start_alike(other.reads.sliced, base.reads.sliced)):
+        asks = not _start_alike(other.reads.asked, base.reads.asked)
+        if asks and (not is_batch or _branches_on_batch(trials)):
             return False
         if misfit:
             return other.wanted is None  # the net's weights refuse it, as the module's do
@@ -93,6 +97,24 @@ def _outcome(trials: Trials, shapes: Shapes) -> _Outcome:
         except Exception:  # a module may refuse a size in any way
             wanted = None
     return _Outcome(shapes, reads, wanted)
+
+
+def _branches_on_batch(trials: Trials) -> bool:
+    """Whether the module does something else for a very large batch. Nothing is computed."""
+
+    def calls(shapes: Shapes) -> list[object]:
+        ghost = working_copy(trials.model, "meta")
+        args = trials.arguments(shapes, lambda x, shape: x.new_empty(shape, device="meta"))
+        with size_reads(ghost) as reads, repeatable(), suppress(Exception):  # it may need values
+            ghost(*args)
+            reads.calls.append("end")
+        return reads.calls
+
+    large = resized(trials.example, dict.fromkeys(batch_axes(trials.example), _LARGE_BATCH))
+    try:
+        return not _start_alike(calls(large), calls(trials.example))
+    except (RuntimeError, TypeError):  # it cannot be copied, so there is no telling
+        return True
 
 
 def _agrees(trials: Trials, outcome: _Outcome, by_value: bool) -> bool:

@@ -1,6 +1,6 @@
 """Runs a module and the net that was written for it, on the same inputs of any shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchcaffe.devices import exact
 from torchcaffe.graph import Graph
 from torchcaffe.module import CaffeModule
+from torchcaffe.shapes import Shape
 
 from ..check import repeatable
 from ..running import Shapes, layers_of, run
@@ -31,21 +32,23 @@ class Trials:
 
     def draw(self, shapes: Shapes) -> tuple[Any, ...]:
         """Arguments like the example's, in those shapes. Each call gives the same."""
-        sizes = iter(shapes.values())
         with repeatable():
-            return tree_map_only(Tensor, lambda x: _random_like(x, next(sizes)), self.args)
+            return self.arguments(shapes, _random_like)
+
+    def arguments(self, shapes: Shapes, make: Callable[[Tensor, Shape], Tensor]) -> tuple[Any, ...]:
+        sizes = iter(shapes.values())
+        return tree_map_only(Tensor, lambda x: make(x, next(sizes)), self.args)
 
     def run_model(self, args: tuple[Any, ...]) -> dict[str, Tensor]:
         for layer in layers_of(self.model):
             layer._state = ()
-        device = next((x.device for x in tensors_in(args)), torch.device("cpu"))
-        with repeatable(), exact(device):
+        with repeatable(), exact(device_of(args)):
             return dict(zip(self.outputs, tensors_in(self.model(*args)), strict=True))
 
     def run_net(self, args: tuple[Any, ...]) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors_in(args), strict=True))
         inputs = [given[name].to("cpu", torch.float32) for name in self.written.input_names]
-        with repeatable(), exact(torch.device("cpu")):
+        with repeatable():
             results = run(self.written, inputs)
         return [results[name] for name in self.outputs]
 
@@ -58,7 +61,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _random_like(example: Tensor, shape: Sequence[int]) -> Tensor:
+def device_of(args: tuple[Any, ...]) -> torch.device:
+    return next((x.device for x in tensors_in(args)), torch.device("cpu"))
+
+
+def _random_like(example: Tensor, shape: Shape) -> Tensor:
     """Values in the example's range, or from -1 to 1 if it has none."""
     if not example.numel():
         return example.new_zeros(shape)

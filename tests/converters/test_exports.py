@@ -206,6 +206,10 @@ def test_a_batch_that_a_reshape_would_join_stays_fixed(tmp_path):
         to_onnx(model, tmp_path / "net.onnx")
     with pytest.raises(Exception, match="invalid dimensions"):
         run_onnx(tmp_path / "net.onnx", {"x": torch.ones(2, 4, 3)})
+    with pytest.warns(CaffeWarning, match="'rows' would join"):
+        to_pt2(model, tmp_path / "net.pt2")
+    with pytest.raises(Exception, match="to be equal to 1|Guard failed"):
+        torch.export.load(tmp_path / "net.pt2").module()(torch.ones(2, 4, 3))
 
 
 def test_a_pruned_model_with_names_that_torch_has_taken(tmp_path):
@@ -213,7 +217,8 @@ def test_a_pruned_model_with_names_that_torch_has_taken(tmp_path):
     model = torchcaffe.load(define(inputs(x=(2, 3)), *map(fc, names, names[1:])))
     prune.l1_unstructured(model.graph, "weight", 0.5)
     keys = list(model.state_dict())
-    to_pt2(model, tmp_path / "net.pt2")
+    with torch.autocast("cpu"):  # which must not get into the file
+        to_pt2(model, tmp_path / "net.pt2")
     x = torch.randn(4, 3)
     torch.testing.assert_close(torch.export.load(tmp_path / "net.pt2").module()(x), model(x))
     assert list(model.state_dict()) == keys

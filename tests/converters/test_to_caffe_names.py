@@ -79,6 +79,21 @@ def test_a_layer_in_place_spares_what_the_outer_module_reads(first, tmp_path):
     torch.testing.assert_close(got, (X.relu() + 2 * X).flatten(1))
 
 
+def test_stock_modules_give_weights_as_the_old_layers_store_them(tmp_path):
+    parts = (
+        inputs(x=X.shape),
+        layer("BatchNorm", "x", "a", name="norm"),
+        layer("Scale", "a", "a", "scale_param { bias_term: true }", "gain"),
+        layer("InnerProduct", "a", "y", "inner_product_param { num_output: 25 transpose: true }"),
+    )
+    model = torchcaffe.load(define(*parts))
+    model.norm, model.gain = nn.BatchNorm2d(1), nn.Identity()
+    model.y = nn.Sequential(nn.Flatten(), nn.Linear(25, 25))
+    nn.init.constant_(model.norm.weight, 3)
+    written(model, tmp_path)
+    torch.testing.assert_close(torchcaffe.load(define(*parts), tmp_path / "w")(X), model.eval()(X))
+
+
 def test_a_parameter_layer_keeps_its_name_and_values(tmp_path):
     gain = layer("Parameter", "", "g", f"parameter_param {{ {shape(())} }}", "gain")
     parts = inputs(x=X.shape), gain, layer("Scale", "x g", "a"), layer("TanH", "a", "y")

@@ -37,7 +37,7 @@ SIZE_BOUND = {
     "sum": lambda x: x.sum((2, 3)),
     "to_a_size": lambda x: F.interpolate(x, size=(16, 16)),
     "cuts_nothing_yet": lambda x: x[..., :200, :200].relu(),
-    "branches": lambda x: x.relu() if max(x.shape) < 200 else -x,
+    "branches": lambda x: x.relu() if max(x.shape[2:]) < 200 else -x,
 }
 
 
@@ -60,7 +60,8 @@ def test_a_net_that_follows_sizes_stays_free(tmp_path):
         nn.AdaptiveAvgPool2d(1),
         Calls(lambda _, x: x.view(x.size(0), -1)),
     )
-    module, net, check = converted(module, tmp_path)
+    with torch.autocast("cpu"):  # which must not get into the trace
+        module, net, check = converted(module, tmp_path)
     assert check.compared == "data (2, 3, 8, 8) and data (3, 3, 9, 9)"
     for shape in (*OTHER_SIZES, (1, 3, 5, 6)):
         assert_agrees(module, net, shape)
@@ -68,6 +69,7 @@ def test_a_net_that_follows_sizes_stays_free(tmp_path):
 
 BATCH_BOUND = {
     "scales": lambda x: x / len(x),
+    "branches": lambda x: x if len(x) < 5 else -x,
     "centres": lambda x: x - x.mean(0, keepdim=True),
     "cuts_nothing_yet": lambda x: x[:4].relu(),
     "squeezes": lambda x: x.mean((2, 3), keepdim=True).squeeze(),
