@@ -22,6 +22,7 @@ from tests.support.training import data_layer, datum, hdf5_layer, write_database
 from torchcaffe import CaffeError, FormatError, Net, UsageError
 from torchcaffe.data import DatumDataset
 from torchcaffe.data.databases import open_database
+from torchcaffe.data.lmdb_store import LmdbStore
 
 from .test_data import backend, image_layer, labels, window_layer, write_windows  # noqa: F401
 
@@ -160,8 +161,7 @@ def test_an_lmdb_may_end_before_its_free_pages_but_not_before_others(lmdb):
 
 @pytest.mark.parametrize("filling", [b"\0", b"\xff", b"\x02", "its neighbour"])
 def test_no_damaged_page_of_an_lmdb_goes_unnoticed(filling, lmdb):
-    values = [*numbered(300), bytes(3000)]
-    file = Path(write_database("db", values), "data.mdb")
+    file = Path(write_database("db", numbered(300)), "data.mdb")
     with lmdb.open("db") as env:
         size = env.stat()["psize"]
     whole = file.read_bytes()
@@ -170,6 +170,50 @@ def test_no_damaged_page_of_an_lmdb_goes_unnoticed(filling, lmdb):
         file.write_bytes(whole[:start] + page + whole[start + size :])
         with pytest.raises(FormatError, match="db: cannot read.*damaged"):
             list(open_database("db").records())
+
+
+@pytest.mark.parametrize("side", [8, 50])  # in leaves, and in overflow pages
+@pytest.mark.parametrize("place", [0, 0.5, 0.9])
+def test_a_run_of_zeros_in_an_lmdb_is_an_error(side, place, lmdb):
+    records = [datum(np.ones((1, side, side), np.uint8), 1)] * 1500
+    file = Path(write_database("db", records), "data.mdb")
+    pages = file.stat().st_size // 4096
+    with file.open("r+b") as content:
+        content.seek(int(pages * place) * 4096)
+        content.write(bytes((pages // 10 + 1) * 4096))
+    with pytest.raises(FormatError, match="db: "):
+        labels(Net(define(data_layer("db", 100))), 15)
+    with pytest.raises(FormatError, match="db: "):
+        DatumDataset("db").__getitems__(range(1500))
+
+
+def test_an_interrupted_read_of_an_lmdb_leaves_no_answer_for_the_next(lmdb, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    dataset = DatumDataset(write_database("db", numbered(9)))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LmdbStore, "_receive", interrupt)
+        dataset[1]
+    assert [dataset[index][1] for index in (2, 1)] == [2, 1]
+
+
+@needs_fork
+def test_an_lmdbs_reader_ends_with_its_dataset_and_no_sooner(lmdb):
+    dataset = DatumDataset(write_database("db", numbered(9)))
+    reader = dataset._database._store._reader
+    assert in_child(lambda dataset=dataset: dataset[8][1]) == 8
+    assert reader.poll() is None
+    del dataset
+    gc.collect()
+    assert reader.returncode is not None
+
+
+def test_reading_an_lmdb_names_its_extra(lmdb, monkeypatch):
+    write_database("db", numbered(1))
+    monkeypatch.setitem(sys.modules, "lmdb", None)
+    with pytest.raises(UsageError, match=r"\[lmdb\] extra"):
+        DatumDataset("db")
 
 
 def test_a_damaged_log_of_a_leveldb_is_not_skipped():

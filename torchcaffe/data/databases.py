@@ -38,17 +38,21 @@ class Database:
 
     def records(self) -> Iterator[Record]:
         """One pass, in key order."""
-        start = None
+        start, count = None, 0
         while True:
             with self._reading() as store:
                 chunk, start = store.chunk(start)
+                count += len(chunk)
+                _check_count(store, count, whole=start is None)
             yield from chunk
             if start is None:
                 return
 
     def keys(self) -> list[bytes]:
         with self._reading() as store:
-            return store.keys()
+            keys = store.keys()
+            _check_count(store, len(keys), whole=True)
+            return keys
 
     def values(self, keys: Sequence[bytes]) -> list[bytes]:
         with self._reading() as store:
@@ -72,6 +76,14 @@ class Database:
                 raise FormatError(CHANGED)
             self._store = store
         return self._store
+
+
+def _check_count(store: Store, count: int, whole: bool) -> None:
+    """Damage can make a cursor end early, or go round."""
+    if store.length is not None and (count != store.length if whole else count > store.length):
+        raise FormatError(
+            f"it is damaged: {count} records were found, not {store.length}; copy or make it again"
+        )
 
 
 def open_database(path: FilePath, backend: str | None = None) -> Database:

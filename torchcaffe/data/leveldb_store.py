@@ -25,6 +25,8 @@ _UNFORKED = os.getpid()
 class LevelDbStore:
     """`previous` is the opening that went stale, perhaps in the process that forked this one."""
 
+    length: int | None = None
+
     def __init__(self, folder: Path, previous: object = None) -> None:
         self._plyvel = require("plyvel", "leveldb")
         self._process = os.getpid()

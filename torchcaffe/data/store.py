@@ -7,7 +7,7 @@ from typing import Protocol
 
 Record = tuple[bytes, bytes]
 
-CHUNK_BYTES, _CHUNK_RECORDS = 2**22, 1000
+CHUNK_BYTES, CHUNK_RECORDS = 2**22, 1000
 CHANGED = (
     "it was changed or replaced while it was being read; write under another name, or make the "
     "net or dataset again"
@@ -18,6 +18,7 @@ class Store(Protocol):
     """One opening of a database. Its FormatErrors leave the database's name out."""
 
     fingerprint: bytes  # the same in another opening of the same records
+    length: int | None  # how many records it says that it has
 
     def is_stale(self) -> bool:
         """Whether the database must be opened again before more is read."""
@@ -34,7 +35,7 @@ def first_chunk(records: Iterable[Record]) -> tuple[list[Record], bytes | None]:
     chunk: list[Record] = []
     size = 0
     for key, value in records:
-        if size >= CHUNK_BYTES or len(chunk) == _CHUNK_RECORDS:
+        if size >= CHUNK_BYTES or len(chunk) == CHUNK_RECORDS:
             return chunk, key
         chunk.append((key, value))
         size += len(value)
