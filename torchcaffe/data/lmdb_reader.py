@@ -36,7 +36,9 @@ class _Reader:
 
     def chunk(self, start: bytes | None, most_bytes: int, most: int) -> tuple[Any, bytes | None]:
         cursor = self._transaction.cursor()
-        keys, values, size = [], [], 0
+        keys: list[bytes] = []
+        values: list[pickle.PickleBuffer] = []
+        size = 0
         for key, value in cursor if start is None or cursor.set_key(start) else ():
             keys.append(bytes(key))
             if size >= most_bytes or len(values) == most:
