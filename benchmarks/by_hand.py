@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchcaffe.layers.pooling_window import Window
+from torchcaffe.runtime.net_module import program_of
 
 
 class ByHand(torch.fx.GraphModule):
@@ -13,13 +14,12 @@ class ByHand(torch.fx.GraphModule):
     def __init__(self, model):
         graph, modules, makers = torch.fx.Graph(), nn.Module(), {}
         inputs = [graph.placeholder(name) for name in model.input_names]
-        values = dict(zip(model._input_slots, inputs, strict=True))
-        for index, step in enumerate(model._steps):
+        program = program_of(model)
+        values = dict(zip(program.inputs, inputs, strict=True))
+        for index, step in enumerate(program.steps):
             bottoms = tuple(values[slot] for slot in step.bottoms)
-            source = step.key and getattr(model, step.key)
-            if source is None:
-                result = bottoms[0]
-            elif source.layer.type == "Scale":  # part of the BatchNorm2d before it
+            source = getattr(model, step.key)
+            if source.layer.type == "Scale":  # part of the BatchNorm2d before it
                 result, norm = bottoms[0], makers[bottoms[0]]
                 norm.weight.data, norm.bias.data = source.weight.clone(), source.bias.clone()
             elif source.layer.type == "Concat":
@@ -31,7 +31,7 @@ class ByHand(torch.fx.GraphModule):
                 result = graph.call_module(f"layer{index}", bottoms)
                 makers[result] = made
             values.update(dict.fromkeys(step.tops, result))
-        outputs = zip(model.output_names, model._output_slots, strict=True)
+        outputs = zip(model.output_names, program.outputs, strict=True)
         graph.output({name: values[slot] for name, slot in outputs})
         super().__init__(modules, graph)
         self.loss_weights = model.loss_weights
@@ -80,12 +80,15 @@ def _module(source):
             made.running_var = source.variance_sum / source.weight_sum
         case "Pooling":
             made = _pooling(layer.pool, layer.window)
+        case "PReLU":
+            made = nn.PReLU(source.weight.numel())
+            made.load_state_dict(source.state_dict())
         case "LRN":
             made = nn.LocalResponseNorm(layer.local_size, layer.alpha, layer.beta, layer.k)
         case "Dropout":
             made = nn.Dropout(layer.dropout_ratio)
         case other:
-            simple = {"ReLU": nn.ReLU(inplace=True), "Softmax": nn.Softmax(1)}
+            simple = {"ReLU": nn.ReLU(inplace=True), "TanH": nn.Tanh(), "Softmax": nn.Softmax(1)}
             made = (simple | {"SoftmaxWithLoss": _CrossEntropy()})[other]
     return made
 

@@ -4,16 +4,20 @@ Either way the decoded boxes and scores become outputs. Rounding reorders near t
 compares those first, and then the detections with what the layer makes of the export's own.
 """
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcaffe.errors import ConversionError
+from torchcaffe.kernels.modes import is_exporting
 from torchcaffe.layers.forks.ssd import DetectionOutput
-from torchcaffe.layers.tracing import is_exporting
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.selection import claim_name
+from torchcaffe.runtime.net_module import program_of, set_program
+from torchcaffe.runtime.program import Program
 
 _WAY_OUT = "export the decoded boxes and scores instead, with nms=False or --no-nms"
 
@@ -55,29 +59,33 @@ def open_detections(model: CaffeModule, nms: bool, to_onnx: bool) -> list[str]:
     """Rewire a working copy. Return the names of its last outputs that only the check needs."""
     inner: list[str] = []
     taken = {*model.input_names, *model.output_names}
-    for position, step in enumerate(model._steps):
-        module = getattr(model, step.key or "", None)
+    program = program_of(model)
+    steps, outputs, readers = list(program.steps), list(program.outputs), program.readers()
+    numbers = itertools.count(program.value_count())
+    for position, step in enumerate(steps):
+        module = getattr(model, step.key)
         if not (isinstance(module, LayerModule) and isinstance(module.layer, DetectionOutput)):
             continue
-        slots, (top,) = [-2 * position - 1, -2 * position - 2], step.tops  # the graph has none < 0
-        place = model._output_slots.index(top) if top in model._output_slots else None
+        decoded, (top,) = (next(numbers), next(numbers)), step.tops
+        place = outputs.index(top) if top in outputs else None
         stem = module.name if place is None else model.output_names[place]
         names = [claim_name(f"{stem}_{part}", taken) for part in ("boxes", "scores")]
         if nms:
-            _refuse_inexact(module._label, module.layer, to_onnx)
+            _refuse_inexact(module.site.label, module.layer, to_onnx)
             inner += names
             stand_in: Decoder = Detector(module.layer, names)
-            span, tops = slice(len(model.output_names), None), (top, *slots)
-        elif place is None or any(top in other.bottoms for other in model._steps):
+            span, tops = slice(len(outputs), None), (top, *decoded)
+        elif place is None or any(readers[top]):
             raise ConversionError(
-                f"{module._label}: other layers read its detections, so it needs NMS; choose its "
-                "top as the output, with outputs= or --blob"
+                f"{module.site.label}: other layers read its detections, so it needs NMS; choose "
+                "its top as the output, with outputs= or --blob"
             )
         else:
-            stand_in, span, tops = Decoder(module.layer), slice(place, place + 1), tuple(slots)
-        model.output_names[span], model._output_slots[span] = names, slots
-        model._steps[position] = step._replace(tops=tops)
-        setattr(model, str(step.key), stand_in)
+            stand_in, span, tops = Decoder(module.layer), slice(place, place + 1), decoded
+        model.output_names[span], outputs[span] = names, decoded
+        steps[position] = replace(step, tops=tops)
+        setattr(model, step.key, stand_in)
+    set_program(model, Program(tuple(steps), program.inputs, tuple(outputs)))
     return inner
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torchcaffe.errors import ConversionError, UsageError
 from torchcaffe.formats.dot import dot_string
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphBlob, Node
+from torchcaffe.graph.dialects import settle
 from torchcaffe.layers import Source
 from torchcaffe.module.selection import Selection
 from torchcaffe.shapes import brief
@@ -26,6 +28,7 @@ def draw(
     output: FilePath,
     *,
     rankdir: str = "TB",
+    fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> None:
     """Write a picture of a net, as .svg, .png, .pdf or .dot. Unsupported layers are drawn too."""
@@ -34,7 +37,9 @@ def draw(
         raise UsageError(f"{output}: the extension picks the format; use {', '.join(_FORMATS)}")
     if rankdir not in ("TB", "BT", "LR", "RL"):
         raise UsageError(f"rankdir must be TB, BT, LR or RL, not {rankdir!r}")
-    selection = replace(Selection.of(prototxt, **options), allow_python=False)
+    selection = replace(
+        Selection.of(settle(prototxt, None, fork_options)[0], **options), allow_python=False
+    )
     refuse_overwriting(output, [selection.source])
     content = _dot(selection.resolve()[0], rankdir).encode()
     if picture_format := _FORMATS[suffix]:

@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
 from torchcaffe.extras import require
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
-from torchcaffe.module import CaffeModule
+from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.module.model import files_of
+from torchcaffe.runtime.net_module import program_of, source_of
 
 from . import detections, onnx_graph
 from .check import Check, compare, describe, random_inputs, repeatable, worst
@@ -45,6 +47,8 @@ def to_onnx(
     require("onnxscript", "onnx")
     runtime = require("onnxruntime", "onnx") if verify else None
     model = _copy(model, output, zero_state)
+    for layer in layers_of(model):  # runtimes fuse only a bare Relu and MaxPool
+        layer.assumes_finite = True
     inner = detections.open_detections(model, nms, to_onnx=True)
     sizes, program = _export(model, free_size)
     with replacing(output) as temporary:
@@ -96,11 +100,11 @@ def to_pt2(
 def _copy(model: CaffeModule, output: FilePath, zero_state: bool) -> CaffeModule:
     if not isinstance(model, CaffeModule):
         raise UsageError("give a model from torchcaffe.load; torch exports other modules itself")
-    refuse_overwriting(output, model._files)
+    refuse_overwriting(output, files_of(model))
     stateful = [layer.name for layer in layers_of(model) if layer.layer.carries_state]
     if stateful and not zero_state:
         raise ConversionError(
-            f"{model._selection.source}: an export cannot keep the state of {quoted(stateful)} "
+            f"{source_of(model)}: an export cannot keep the state of {quoted(stateful)} "
             "from one call to the next. Set expose_hidden, and pass the state in and out yourself; "
             "or, if every call starts a sequence, export with zero_state=True or --zero-state"
         )
@@ -139,14 +143,16 @@ def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runn
 
 
 def _discrete_outputs(model: CaffeModule) -> list[str]:
-    types = {
-        slot: getattr(model, step.key)._get_name()
-        for step in model._steps
-        if step.key is not None
-        for slot in step.tops
+    program, children = program_of(model), dict(model.named_modules(remove_duplicate=False))
+    discrete = {
+        top
+        for step in program.steps
+        if isinstance(module := children[step.key], LayerModule) and step.unit is None
+        for index, top in enumerate(step.tops)
+        if index in module.layer.discrete_tops
     }
-    outputs = zip(model.output_names, model._output_slots, strict=True)
-    return [name for name, slot in outputs if types.get(slot) in ("ArgMax", "Threshold")]
+    outputs = zip(model.output_names, program.outputs, strict=True)
+    return [name for name, value in outputs if value in discrete]
 
 
 @contextmanager
@@ -168,7 +174,7 @@ def _explaining(model: CaffeModule, target: str) -> Iterator[None]:
             cause = cause.__cause__
         reason = " ".join(str(cause).split())[:500]
         raise ConversionError(
-            f"{model._selection.source}: this net could not be written as {target}: {reason}"
+            f"{source_of(model)}: this net could not be written as {target}: {reason}"
         ) from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):

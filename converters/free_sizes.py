@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torchcaffe.errors import ConversionError, warn
 from torchcaffe.module import CaffeModule
+from torchcaffe.runtime.net_module import source_of
 
 from .check import describe
 from .running import Shapes, TopShapes, batch_axes, resized, shape_tracer
@@ -24,7 +25,7 @@ class FreeSizes:
 
 def choose_sizes(model: CaffeModule, free_size: bool) -> FreeSizes:
     declared, trace = dict(model.input_shapes), shape_tracer(model)
-    source = model._selection.source
+    source = source_of(model)
     sizes = _free_batch(declared, trace, source)
     if free_size:
         _free_height_and_width(sizes, lambda shapes: trace(shapes) is not None, source)

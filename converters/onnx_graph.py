@@ -12,7 +12,9 @@ from torch.export import ExportedProgram
 from torchcaffe.errors import ConversionError
 from torchcaffe.extras import require
 from torchcaffe.module import CaffeModule
+from torchcaffe.module.model import selection_of
 from torchcaffe.module.selection import claim_name
+from torchcaffe.runtime.net_module import source_of
 
 from .detections import onnx_translations
 from .free_sizes import FreeSizes
@@ -20,7 +22,6 @@ from .free_sizes import FreeSizes
 aten = torch.ops.aten
 
 OPSET = 18
-_LOWEST = torch.finfo(torch.float32).min
 _SHIFTS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
 _MAX_BYTES = 2**31 - 2**20
 
@@ -30,7 +31,7 @@ def write(
 ) -> None:
     """The model's last outputs, named in `inner`, become values inside the graph."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
-        raise ConversionError(f"{model._selection.source}: an ONNX file holds 2 GB; write a .pt2")
+        raise ConversionError(f"{source_of(model)}: an ONNX file holds 2 GB; write a .pt2")
     _simplify(program)
     table = onnx_translations(getattr(require("onnxscript", "onnx"), f"opset{OPSET}"))
     with _without_joining_slices():
@@ -42,7 +43,7 @@ def write(
     _name_blobs(result.model.graph, model)
     for _ in inner:
         result.model.graph.outputs.pop()
-    result.model.graph.name = model._selection.definition.message.name or "net"
+    result.model.graph.name = selection_of(model).definition.message.name or "net"
     require("onnxscript.ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(result.model)
     require("onnx", "onnx").save(result.model_proto, str(path), format="protobuf")
 
@@ -63,22 +64,13 @@ def _without_joining_slices() -> AbstractContextManager[object]:
 
 
 def _simplify(program: ExportedProgram) -> None:
-    """Leave MaxPool and Relu bare, as runtimes fuse them. They differ only on NaN and infinity."""
+    """Rewrites what the exporter lacks, or would get wrong."""
     for node in list(program.graph.nodes):
         if node.target == aten.sort.stable:  # which the exporter lacks; ONNX's TopK is stable
             options = (node.kwargs.get("dim", -1), node.kwargs.get("descending", False))
             node.target, node.args, node.kwargs = aten.sort.default, (node.args[0], *options), {}
-        if node.target == aten.leaky_relu.default and node.args[1:] == (0,):
-            node.target, node.args = aten.relu.default, node.args[:1]
         if node.target in _SHIFTS and isinstance(node.args[1], float):
             _keep_tiny_term(program.graph, node)
-        adds_zero = node.target == aten.add_.Tensor and node.args[1] == 0
-        # Only pooling's own, not one in a module that the user put in.
-        skips_nan = node.target == aten.nan_to_num.default and node.args[1:2] == (_LOWEST,)
-        if adds_zero or skips_nan:
-            with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-                node.replace_all_uses_with(node.args[0])
-            program.graph.erase_node(node)
     program.graph_module.recompile()
 
 

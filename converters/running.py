@@ -5,15 +5,17 @@ import itertools
 import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchcaffe.errors import CaffeError
-from torchcaffe.layers.base import as_tuple
+from torchcaffe.layers.helpers import as_tuple
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.selection import claim_name
+from torchcaffe.runtime.net_module import program_of, set_program
 from torchcaffe.shapes import Shape
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -43,17 +45,20 @@ def traceable_keys(model: nn.Module) -> Iterator[None]:
 
     Torch writes the keys into Python code, as attributes of a GraphModule.
     """
-    nets = [(m, m._modules, m._steps) for m in model.modules() if isinstance(m, CaffeModule)]
+    nets = [m for m in model.modules() if isinstance(m, CaffeModule)]
+    originals = [(net, vars(net)["_modules"], program_of(net)) for net in nets]
     try:
-        for net, children, steps in nets:
+        for net, children, program in originals:
             taken = set(children)
             keys = {key: claim_name(key, taken) for key in children if _is_taken_in_a_trace(key)}
             vars(net)["_modules"] = {keys.get(key, key): child for key, child in children.items()}
-            net._steps = [s._replace(key=keys[s.key]) if s.key in keys else s for s in steps]
+            steps = [replace(step, key=keys.get(step.key, step.key)) for step in program.steps]
+            set_program(net, program.with_steps(steps))
         yield
     finally:
-        for net, children, steps in nets:
-            vars(net)["_modules"], net._steps = children, steps
+        for net, children, program in originals:
+            vars(net)["_modules"] = children
+            set_program(net, program)
 
 
 def _is_taken_in_a_trace(key: str) -> bool:
@@ -63,7 +68,7 @@ def _is_taken_in_a_trace(key: str) -> bool:
 def run(model: CaffeModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """The outputs by name. Recurrent layers start from a zero state."""
     for layer in layers_of(model):
-        layer._state = ()
+        layer.carried = ()
     with torch.no_grad():
         result = model(*inputs)
     return result if isinstance(result, dict) else {model.output_names[0]: result}

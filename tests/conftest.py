@@ -9,7 +9,7 @@ import torch
 import torchcaffe
 from torchcaffe.cli import main
 from torchcaffe.devices import exact
-from torchcaffe.layers import onednn
+from torchcaffe.kernels import onednn
 
 if find_spec("torchcaffe.converters") is None:  # a checkout that is not installed, as in gpu-check
     torchcaffe.__path__.append(str(Path(__file__).parents[1]))
@@ -37,7 +37,7 @@ def device(request):
 def kernels(request, monkeypatch):
     """Without oneDNN's private operators, and with them for even the least work."""
     if request.param == "plain":
-        monkeypatch.setattr(onednn, "_DTYPES", ())
+        monkeypatch.setattr(onednn, "DTYPES", ())
     else:
         monkeypatch.setattr(onednn, "LEAST_WORK", 4)
     return request.param

@@ -9,15 +9,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchcaffe
-from torchcaffe.layers.registry import is_from_fork
 
-from .support.recording import CASE_NAMES, CASES, Recording, as_dict, assert_close, in_channels_last
+from .support.recording import (
+    CASE_NAMES,
+    CASES,
+    IGNORE_FALSE_GRADIENTS,
+    Recording,
+    as_dict,
+    assert_close,
+    in_channels_last,
+)
 from .support.reference import SHARED, needs_shared
 
 # Caffe's need-backward rules decide these gradients, where the module has autograd's.
-NEED_BACKWARD_CASES = {"net/frozen_and_side_branch", "net/propagate_down_false"}
+NEED_BACKWARD_CASES = {"net/frozen_and_side_branch"}
 # Filter's shapes depend on its values.
 STATIC_CASES = [name for name in CASE_NAMES if name != "shape/filter"]
+
+pytestmark = pytest.mark.filterwarnings(IGNORE_FALSE_GRADIENTS)
 
 
 @pytest.mark.parametrize("pinned", [False, True], ids=["unread", "pinned"])
@@ -101,11 +110,7 @@ def test_no_layer_leaves_its_device(name):
 
 def test_every_type_in_caffe_1_0_has_a_case():
     texts = "".join(path.read_text() for path in CASES.glob("*/*.prototxt"))
-    ours = [
-        n
-        for n, kind in torchcaffe.layer_types().items()
-        if kind.__module__.startswith("torchcaffe") and not is_from_fork(kind)
-    ]
+    ours = [n for n, kind in torchcaffe.layer_types().items() if kind.comes_from == "stock"]
     # Two are newer than Caffe 1.0, and HDF5Output has no top to record.
     assert [name for name in ours if f'"{name}"' not in texts] == ["Clip", "HDF5Output", "Swish"]
 

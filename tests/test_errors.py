@@ -222,7 +222,7 @@ def weights(tmp_path):
 def test_layers_left_without_weights(build, weights):
     definition = define(X, fc("x", "a"), fc("a", "c"), fc("c", "d"))
     with pytest.warns(CaffeWarning, match="do not cover these layers: 'c', 'd'") as caught:
-        build(definition, weights)
+        build(definition, weights, strict=False)
     assert caught[0].filename == __file__
     with pytest.raises(WeightsError, match="'c', 'd'"):
         build(definition, weights, strict=True)

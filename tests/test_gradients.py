@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import torchcaffe
+from torchcaffe import CaffeWarning, UsageError
 
 from .support.nets import define, inputs, layer
-from .support.recording import CASE_NAMES, Recording, as_dict
+from .support.recording import CASE_NAMES, FALSE_IN_PLACE, Recording, as_dict
 
 NOT_THE_DERIVATIVE = {
     "inplace/bnll": "reads its own result",
@@ -16,11 +17,14 @@ NOT_THE_DERIVATIVE = {
     "inplace/through_reshape": "one reader's gradient skips the in-place layer",
     "loss/contrastive": "divides by d + 1e-4",
     "loss/softmax_clamp": "the loss is capped, and its gradient is not",
+    "net/propagate_down_false": "one bottom is shielded",
     "norm/mvn_eps": "eps is left out",
     "pooling/ave_empty_window": "the top holds NaN",
     "recurrent/lstm_expose_hidden": "no gradient through the states",
     "recurrent/lstm_unit": "a fractional cont",
 }
+# What Caffe's gradient depends on here passes none itself, or is NaN.
+NOT_SMOOTH = {"net/propagate_down_false", "pooling/ave_empty_window"}
 NO_GRADIENT = {"metric/accuracy", "metric/argmax_axis", "metric/argmax_flat", "neuron/threshold"}
 # Bottoms that hold labels, indices or sequence markers, by layer type.
 DISCRETE = {"ContrastiveLoss": (2,), "Embed": (0,), "Filter": (-1,)}
@@ -28,27 +32,45 @@ DISCRETE = {"ContrastiveLoss": (2,), "Embed": (0,), "Filter": (-1,)}
 pytestmark = pytest.mark.filterwarnings("ignore:.*last window is empty")
 
 
-def check(model, values, varied, fast=False):
-    """Check the gradients of the varied inputs and all parameters; if `fast`, in one direction."""
+def as_function(model, values, varied):
+    """The model as a pure function of the varied inputs and all parameters, and their values."""
     params = dict(model.named_parameters())
-    start = [values[name] for name in varied] + list(params.values())
 
     def run(*tensors):
         torch.manual_seed(0)  # the same Dropout mask every time
         for child in model.children():
-            child._state = ()  # and the same recurrent state
+            child.carried = ()  # and the same recurrent state
         given = values | dict(zip(varied, tensors, strict=False))
         weights = dict(zip(params, tensors[len(varied) :], strict=True))
+        # Made inside, so that torch.func lets them be updated.
+        weights |= {name: tensors[0].new_zeros(()) + x for name, x in model.named_buffers()}
         results = torch.func.functional_call(model, weights, (), given)
         return tuple(as_dict(model, results)[name] for name in model.output_names)
 
-    start = [tensor.detach().clone().requires_grad_() for tensor in start]
+    start = [values[name] for name in varied] + list(params.values())
+    return run, [tensor.detach().clone().requires_grad_() for tensor in start]
+
+
+def check(model, values, varied, fast=False):
+    """Check first and second derivatives, and forward mode; if `fast`, in one direction."""
+    run, start = as_function(model, values, varied)
     assert any(result.requires_grad for result in run(*start))
     assert torch.autograd.gradcheck(run, start, nondet_tol=1e-12, fast_mode=fast)
+    assert torch.autograd.gradcheck(
+        run, start, check_backward_ad=False, check_forward_ad=True, fast_mode=True
+    )
+    assert check_second(run, start)
 
 
-@pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))
-def test_cases(name, device):
+def check_second(run, start):
+    def differentiable(*tensors):
+        return tuple(y for y in run(*tensors) if y.requires_grad)
+
+    return torch.autograd.gradgradcheck(differentiable, start, nondet_tol=1e-12, fast_mode=True)
+
+
+def smooth_case(name, device="cpu"):
+    """A case's module in float64, its inputs off kinks and ties, and those that may be varied."""
     case = Recording.of_case(name)
     model = case.module(dtype=torch.float64, device=device)
     fixed = set()
@@ -58,12 +80,34 @@ def test_cases(name, device):
     tensors = case.inputs(model, dtype=torch.float64, device=device)
     values = dict(zip(model.input_names, tensors, strict=True))
     varied = [name for name in values if name not in fixed]
-    for name in varied:  # off the kinks and ties that the cases are about
+    for name in varied:
         values[name] = (
             values[name].nan_to_num(0, 1, -1) + 0.01 + 0.05 * torch.rand_like(values[name])
         )
         values[name] = values[name].abs() if "Log" in str(model) else values[name]
-    check(model, values, varied)
+    return model, values, varied
+
+
+@pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))
+def test_cases(name, device):
+    check(*smooth_case(name, device))
+
+
+@pytest.mark.parametrize("name", sorted(FALSE_IN_PLACE))
+def test_a_gradient_that_is_false_has_no_derivative(name):
+    run, start = as_function(*smooth_case(name))
+    place = f"{name}.prototxt: (layer|blob) '.*'.*: it has no"
+    with pytest.warns(CaffeWarning, match="not the true derivative"):
+        grads = torch.autograd.grad(sum(y.sum() for y in run(*start)), start, create_graph=True)
+    with pytest.raises(UsageError, match=f"{place} second derivative"):
+        torch.autograd.grad(sum(g.square().sum() for g in grads), start, allow_unused=True)
+    with pytest.raises(UsageError, match=f"{place} forward-mode derivative"):
+        torch.func.jvp(run, tuple(start), tuple(start))
+
+
+@pytest.mark.parametrize("name", sorted(set(NOT_THE_DERIVATIVE) - FALSE_IN_PLACE - NOT_SMOOTH))
+def test_second_derivatives_are_those_of_caffes_gradient(name):
+    assert check_second(*as_function(*smooth_case(name)))
 
 
 def test_lstm_unit_with_whole_cont(device):
@@ -100,11 +144,3 @@ def test_layers_without_a_case(kind, settings, phase, device):
     definition = define(inputs(x=(2, 2, 4, 6)), layer(kind, settings=settings))
     model = torchcaffe.load(definition, phase=phase, dtype=torch.float64, device=device)
     check(model, {"x": 0.1 + torch.rand(2, 2, 4, 6, dtype=torch.float64, device=device)}, ["x"])
-
-
-def test_second_derivatives_are_refused():
-    model = torchcaffe.load(define(inputs(x=(2, 3)), layer("Swish")))
-    x = torch.randn(2, 3, requires_grad=True)
-    (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchcaffe
-from torchcaffe.layers.convolution import convolve_without_tf32
+from torchcaffe.kernels.convolution import Sliding, convolve_without_tf32
 
 from .support.nets import FORCE, conv, define, fc, inputs, layer, shape, write
 from .support.recording import CASE_NAMES, Recording, assert_close
@@ -268,7 +268,7 @@ def test_a_kernel_may_overshoot_at_a_later_size():
 def test_the_cuda_convolution_call_is_a_convolution_and_compiles():
     call = torch.compile(convolve_without_tf32, fullgraph=True, backend="aot_eager")
     x, weight = torch.randn(1, 2, 5, 5), torch.randn(4, 1, 3, 3)
-    got = call(x, weight, None, (2, 2), (1, 1), (1, 1), False, (0, 0), 2)
+    got = call(x, weight, None, Sliding((2, 2), (1, 1), (1, 1), 2, False))
     torch.testing.assert_close(got, torch.conv2d(x, weight, None, 2, 1, 1, 2))
 
 

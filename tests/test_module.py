@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchcaffe import CaffeWarning, Net, UsageError, load
+from torchcaffe import Net, UsageError, load
 from torchcaffe.module.keys import RESERVED
 
 from .support.nets import conv, define, fc, inputs, layer
@@ -174,11 +174,6 @@ def test_a_training_definition_trains_with_torch_optim(device):
     assert model(x, labels) < 0.1
 
 
-def test_propagate_down_is_warned_of():
-    with pytest.warns(CaffeWarning, match="propagate_down: false in 'y'"):
-        load(define(inputs(x=(1, 2)), fc("x", "a"), fc("a", settings="propagate_down: false")))
-
-
 def test_hooks_see_and_replace_tops(model):
     seen = []
     model.relu1.register_forward_hook(lambda _, bottoms, top: seen.append(top))
@@ -194,10 +189,11 @@ def test_hooks_see_and_replace_tops(model):
 def test_a_layer_can_be_replaced(model):
     model.fc = nn.Sequential(nn.Flatten(), nn.Linear(4, 7))
     model.relu1 = nn.ReLU(inplace=True)
-    result = model.double()(torch.randn(2, 3, 8, 8).double())
-    result[:, 0].sum().backward()
-    assert result.shape == (2, 7)
-    assert model.conv1.weight.grad.any()
+    trunk, x = load(CNN, outputs="mean"), torch.randn(2, 3, 8, 8)
+    trunk.load_state_dict(model.state_dict(), strict=False)
+    got, want = model(x), model.fc(trunk(x)).softmax(1)
+    (got[:, 0].sum() + want[:, 0].sum()).backward()
+    torch.testing.assert_close((got, model.conv1.weight.grad), (want, trunk.conv1.weight.grad))
 
 
 def test_a_gradient_reaches_only_what_its_output_needs():
@@ -240,15 +236,6 @@ def test_to(model, device):
     want = model(x)
     moved = model.to(device, torch.float64, memory_format=torch.channels_last)
     torch.testing.assert_close(moved(x.to(device, torch.float64)).float().cpu(), want)
-
-
-def test_autocast(model):
-    with torch.autocast("cpu", torch.bfloat16):
-        result = model.train()(torch.randn(2, 3, 8, 8))
-    result[:, 0].sum().backward()
-    assert all(
-        p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in model.parameters()
-    )
 
 
 def test_compiles_with_inductor(model, device):

@@ -5,13 +5,13 @@ import os
 import numpy as np
 import pytest
 
-from torchcaffe.layers import onednn
+from torchcaffe.kernels import onednn
 
 from .support.random_nets import RandomNet
-from .support.recording import Recording
+from .support.recording import IGNORE_FALSE_GRADIENTS, Recording
 from .support.reference import needs_caffe, record_all, require_recorded
 
-pytestmark = needs_caffe
+pytestmark = [needs_caffe, pytest.mark.filterwarnings(IGNORE_FALSE_GRADIENTS)]
 
 SEEDS = range(int(os.environ.get("TORCHCAFFE_RANDOM_NETS", "300")))
 

@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from . import data, dnn, formats, solvers
     from .blob import Blob
     from .fillers import Filler
-    from .inference import optimize
     from .layers import Context, Layer, Param, layer_types, register_layer
     from .module import CaffeModule, load
+    from .module.pickling import restore
     from .net import Net
+    from .runtime import optimize
     from .solvers import Solver
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ __all__ = [
     "load",
     "optimize",
     "register_layer",
+    "restore",
     "solvers",
     "tune_allocator",
 ]
@@ -73,8 +75,9 @@ _HOMES = {
     "Solver": "solvers",
     "layer_types": "layers",
     "load": "module",
-    "optimize": "inference",
+    "optimize": "runtime",
     "register_layer": "layers",
+    "restore": "module.pickling",
 }
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -67,12 +67,13 @@ def is_autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
+
+
 @contextmanager
 def exact(device: torch.device) -> Iterator[None]:
     """Compute in the tensors' own type for a while: no autocast, and no TF32 in cuDNN."""
-    with ExitStack() as stack:
-        if is_autocasting(device):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":  # cuDNN's backward kernel takes no argument for that
-            stack.enter_context(_without_tf32)
+    # cuDNN's backward kernel takes no argument for that.
+    with without_autocast(device), _without_tf32 if device.type == "cuda" else nullcontext():
         yield

@@ -5,6 +5,8 @@ import inspect
 import warnings
 from collections.abc import Iterable
 
+_NOT_THE_USERS = ("torchcaffe", "caffe", "contextlib", "torch")
+
 
 class CaffeError(Exception):
     """Base of every error about a user's file or call."""
@@ -49,7 +51,7 @@ class CaffeWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a CaffeWarning that points at the user's call."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("torchcaffe", "caffe"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, CaffeWarning, stacklevel=level)
 

@@ -2,7 +2,13 @@
 
 import argparse
 
-from torchcaffe.options import add_net_options, add_output, chosen_output, net_options
+from torchcaffe.options import (
+    add_fork_option,
+    add_net_options,
+    add_output,
+    chosen_output,
+    net_options,
+)
 
 from ..draw import draw
 
@@ -18,10 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the direction, such as LR for left to right (default: TB)",
     )
     add_net_options(parser)
+    add_fork_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     output = chosen_output(args)
-    draw(args.prototxt, output, rankdir=args.rankdir, **net_options(args))
+    draw(
+        args.prototxt,
+        output,
+        rankdir=args.rankdir,
+        fork_options=args.fork_options,
+        **net_options(args),
+    )
     print(f"wrote {output}")
     return 0

@@ -15,8 +15,9 @@ from torchcaffe.graph.weights import to_stored
 from torchcaffe.layers import Layer
 from torchcaffe.layers.activations import Clip, Swish
 from torchcaffe.layers.pooling import Pooling
-from torchcaffe.layers.registry import is_from_fork, is_users_type
+from torchcaffe.layers.registry import is_users_type
 from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.module.model import selection_of
 from torchcaffe.shapes import Shape
 
 from ..running import layers_of
@@ -34,16 +35,17 @@ def unchanged_net(
         return None
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
         return None
-    graph, keys = model._selection.resolve()
+    graph, keys = selection_of(model).resolve()
     # A net that needs a fork goes back in that fork's words.
-    forked = any(is_from_fork(type(node.layer)) for node in graph.nodes)
+    forked = any(node.layer.comes_from == "fork" for node in graph.nodes)
     tensors: dict[object, Tensor] = {}
     for node in (node for node in graph.nodes if node in keys):
         module = getattr(model, keys[node])
-        if not isinstance(module, LayerModule) or module._spec != LayerModule.spec_of(node):
+        if not isinstance(module, LayerModule) or module.site.message != node.message:
             return None
         if not (_in_caffe_1_0(node.layer) or (forked and not is_users_type(node.type))):
             return None
+        node.layer = module.layer  # a BN knows the shape that its blobs were loaded in
         for param, spec in zip(node.params, node.param_specs, strict=True):
             tensor = getattr(module, spec.name)
             if tensors.setdefault(param, tensor) is not tensor or tensor.shape != param.spec.shape:
@@ -85,10 +87,7 @@ def _for_caffe_1_0(message: Message) -> Message:
 
 
 def _in_caffe_1_0(layer: Layer) -> bool:
-    if isinstance(layer, Pooling):
-        return layer.window is None or layer.window.round_up
-    built_in = type(layer).__module__.rpartition(".")[0] == "torchcaffe.layers"
-    return built_in and not isinstance(layer, Clip | Swish)
+    return layer.comes_from == "stock" and not layer.newer_than_1_0
 
 
 @torch.library.custom_op("torchcaffe::layer", mutates_args=())
@@ -113,7 +112,7 @@ def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
     layers = [
         m
         for m in layers_of(model)
-        if (m.layer.bottom_count[1] or m._params) and m.layer.top_count[1]
+        if (m.layer.bottom_count[1] or m.site.params) and m.layer.top_count[1]
     ]
     patches = [vars(layer).get("forward") for layer in layers]
 
@@ -122,7 +121,7 @@ def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
         shapes = module.layer.reshape(*(tuple(bottom.shape) for bottom in bottoms))
         ranks, sizes = [len(s) for s in shapes], [size for shape in shapes for size in shape]
         # Read within the trace, as a hook such as pruning's may have just computed them.
-        weights = [getattr(module, name).reshape(shape) for name, shape in module._params]
+        weights = module.tensors()
         tops = _stand_in(list(bottoms), weights, index, ranks, sizes)
         return tops[0] if len(tops) == 1 else tuple(tops)
 
@@ -144,10 +143,8 @@ def add_layer(
     shapes = layer.reshape(*(blob.shape for blob in blobs))
     if _in_caffe_1_0(layer):
         wiring = ("name", "bottom", "top", "include", "exclude", "loss_weight")
-        message = _without(
-            _for_caffe_1_0(schema.bvlc().LayerParameter.FromString(module._spec)), *wiring
-        )
-        if module._fixed_training is None:
+        message = _without(_for_caffe_1_0(module.site.message), *wiring)
+        if module.site.training is None:
             message.ClearField("phase")
         tops = net.add_message(message, blobs, shapes, weights, main=True)
         net.layers[-1].shares_data = layer.shares_data  # as a Concat of one bottom does, too
@@ -160,5 +157,5 @@ def add_layer(
         return [pool_planes(net, blobs[0], layer.pool, layer.window, shapes[0][2:])]
     hint = "; a fork's layers are written only in a model that is as `load` gave it"
     raise Inexpressible(
-        f"this {layer.type} layer is not in Caffe 1.0{hint if is_from_fork(type(layer)) else ''}"
+        f"this {module.site.type} layer is not in Caffe 1.0{hint if layer.comes_from == 'fork' else ''}"
     )

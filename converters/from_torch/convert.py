@@ -17,6 +17,7 @@ from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.formats.schema import Message
 from torchcaffe.module import CaffeModule, load
+from torchcaffe.module.model import files_of, selection_of
 from torchcaffe.options import listed
 
 from ..check import Check, compare, describe, worst
@@ -50,7 +51,7 @@ def to_caffe(
         raise UsageError(f"to_caffe takes an nn.Module, not {type(model).__name__}")
     if Path(prototxt).resolve() == Path(weights).resolve():
         raise UsageError(f"{prototxt}: the definition and the weights need two files")
-    sources = [file for m in model.modules() if isinstance(m, CaffeModule) for file in m._files]
+    sources = [file for m in model.modules() if isinstance(m, CaffeModule) for file in files_of(m)]
     for output in (prototxt, weights):
         refuse_overwriting(output, sources)
     require_place_for_text(prototxt)
@@ -72,7 +73,7 @@ def to_caffe(
             if not verify:
                 return None
             # Its files may hold more than it returns.
-            written = _reloaded(new_prototxt, new_weights, model._selection.outputs)
+            written = _reloaded(new_prototxt, new_weights, selection_of(model).outputs)
             trials = Trials(model, args, model.input_names, model.output_names, written)
             return _verify(trials, prototxt)
 
@@ -188,17 +189,17 @@ def _verify(trials: Trials, shown: FilePath) -> Check:
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, with fresh recurrent state. Afterwards the model is as it was."""
     modes = [(module, module.training) for module in model.modules()]
-    states = [(layer, layer._state) for layer in layers_of(model)]
+    states = [(layer, layer.carried) for layer in layers_of(model)]
     statistics = [(b, b.clone()) for layer, _ in states for b in layer.buffers()]
     try:
         model.eval()
         for layer, _ in states:
-            layer._state = ()
+            layer.carried = ()
         yield
     finally:
         for module, training in modes:
             module.training = training
         for layer, state in states:
-            layer._state = state
+            layer.carried = state
         for buffer, values in statistics:
             buffer.copy_(values)

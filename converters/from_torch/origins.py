@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from torchcaffe.graph import Node
-from torchcaffe.layers.base import as_tuple
+from torchcaffe.layers.helpers import as_tuple
 from torchcaffe.module import CaffeModule
+from torchcaffe.module.model import selection_of
 
 from .draft import Blob, DraftLayer
 
@@ -42,7 +43,7 @@ def marked(model: nn.Module) -> Iterator[list[Origin]]:
     origins: list[Origin] = []
     with ExitStack() as hooks:
         for net in (module for module in model.modules() if isinstance(module, CaffeModule)):
-            graph, keys = net._selection.resolve()
+            graph, keys = selection_of(net).resolve()
             places = defaultdict(list)  # one module may stand in several
             for node in (node for node in graph.nodes if node in keys and node.tops):
                 module = getattr(net, keys[node])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchcaffe.errors import ConversionError
 from torchcaffe.graph import Graph
-from torchcaffe.layers.base import differ_only_in_ones
+from torchcaffe.layers.helpers import differ_only_in_ones
 
 from ..check import compare, repeatable
 from ..running import Shapes, batch_axes, resized, working_copy

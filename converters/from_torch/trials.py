@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchcaffe.devices import exact
 from torchcaffe.graph import Graph
 from torchcaffe.module import CaffeModule
+from torchcaffe.module.model import selection_of
 from torchcaffe.shapes import Shape
 
 from ..check import repeatable
@@ -41,7 +42,7 @@ class Trials:
 
     def run_model(self, args: tuple[Any, ...]) -> dict[str, Tensor]:
         for layer in layers_of(self.model):
-            layer._state = ()
+            layer.carried = ()
         with repeatable(), exact(device_of(args)):
             return dict(zip(self.outputs, tensors_in(self.model(*args)), strict=True))
 
@@ -54,7 +55,7 @@ class Trials:
 
     def graph(self, shapes: Shapes) -> Graph:
         """The written net, set up anew for those inputs."""
-        return replace(self.written._selection, input_shapes=shapes).resolve()[0]
+        return replace(selection_of(self.written), input_shapes=shapes).resolve()[0]
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

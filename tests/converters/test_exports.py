@@ -1,5 +1,6 @@
 """Caffe to ONNX and to .pt2."""
 
+import dataclasses
 import logging
 import subprocess
 import sys
@@ -10,10 +11,10 @@ import pytest
 import torch
 from packaging.version import Version
 from torch.nn.utils import prune
-from torchcaffe.converters import convert, to_onnx, to_pt2
 
 import torchcaffe
 from torchcaffe import CaffeWarning, ConversionError
+from torchcaffe.converters import convert, to_onnx, to_pt2
 
 from ..support.nets import conv, define, fc, inputs, layer, shape
 from ..support.recording import CASE_NAMES, Recording, assert_close, relative_error
@@ -115,7 +116,7 @@ def test_cases_match_caffe(name, tmp_path):
     model = case.module()
     if model.training and "BatchNorm" in str(model):  # an export computes as in eval mode
         for child in model.children():
-            child._fixed_training = True
+            child.site = dataclasses.replace(child.site, training=True)
     to_onnx(model, tmp_path / "net.onnx", zero_state=True)
     results = run_onnx(tmp_path / "net.onnx", case.arrays["in"]).values()
     for blob, values in zip(model.output_names, results, strict=True):

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torchcaffe.converters import convert, from_state_dict, to_caffe, to_pt2, to_state_dict
 
 import torchcaffe
 from torchcaffe import CaffeWarning, UsageError, WeightsError
+from torchcaffe.converters import convert, from_state_dict, to_caffe, to_pt2, to_state_dict
 from torchcaffe.formats import read_weights
 
 from ..support.nets import conv, define, fc, inputs, layer, write

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 import torch
+
+import torchcaffe
+from torchcaffe import ConversionError, formats
 from torchcaffe.converters import (
     convert,
     detections,
@@ -12,9 +15,6 @@ from torchcaffe.converters import (
     to_pt2,
     to_state_dict,
 )
-
-import torchcaffe
-from torchcaffe import ConversionError, formats
 
 from ..support import ssd_loops
 from ..support.nets import conv, define, inputs, layer, write

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torchcaffe.converters import to_caffe
-from torchcaffe.converters.from_torch.rules import RULES
 
 import torchcaffe
 from torchcaffe import ConversionError, UsageError
+from torchcaffe.converters import to_caffe
+from torchcaffe.converters.from_torch.rules import RULES
 
 from ..support import torch_models
 from ..support.nets import conv, define, fc, inputs, layer, write

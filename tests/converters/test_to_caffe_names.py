@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
-from torchcaffe.converters import to_caffe
 
 import torchcaffe
+from torchcaffe.converters import to_caffe
 from torchcaffe.formats import read_definition
 
 from ..support.nets import conv, define, fc, inputs, layer, shape, write

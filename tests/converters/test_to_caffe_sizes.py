@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchcaffe.converters import to_caffe
 
 import torchcaffe
 from torchcaffe import CaffeWarning, ShapeError
+from torchcaffe.converters import to_caffe
 
 from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record_all

@@ -7,10 +7,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torchcaffe.converters import convert, from_state_dict, state_files, to_state_dict
 
 import torchcaffe
 from torchcaffe import CaffeWarning, ConversionError, FormatError, UsageError, WeightsError
+from torchcaffe.converters import convert, from_state_dict, state_files, to_state_dict
 
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.recording import CASE_NAMES, Recording

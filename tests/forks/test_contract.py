@@ -11,7 +11,7 @@ from torchcaffe import converters
 from torchcaffe.formats import write_weights
 from torchcaffe.graph import resolve
 from torchcaffe.graph.dialects import settle
-from torchcaffe.layers.registry import is_from_fork, layer_variants
+from torchcaffe.layers.registry import layer_variants
 
 from ..support.fork_cases import CASES
 from ..support.nets import define, write
@@ -101,8 +101,8 @@ def test_net_backward_is_the_modules(name, device):
     net = case.build(torchcaffe.Net, device=device)
     net.forward(case.inputs)
     got = net.backward(diffs)
-    params = zip(model.y._params, net.params.get("y", ()), strict=True)
-    got |= {key: blob.diff for (key, _), blob in params}
+    params = zip(model.y.site.params, net.params.get("y", ()), strict=True)
+    got |= {param.name: blob.diff for param, blob in params}
     assert want
     for key, grad in want.items():
         assert_close(got[key], grad.numpy(force=True), key)
@@ -183,7 +183,7 @@ def test_every_fork_layer_has_a_case():
         for case in CASES.values()
     }
     kinds = [*torchcaffe.layer_types().values(), *layer_variants()]
-    ours = [kind for kind in kinds if is_from_fork(kind) and ".ssd." not in kind.__module__]
+    ours = [kind for kind in kinds if kind.comes_from == "fork" and ".ssd." not in kind.__module__]
     assert [k for k in ours if k not in used and not k.shapes_depend_on_values] == []
 
 

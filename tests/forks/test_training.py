@@ -25,7 +25,7 @@ def statistics_after_training(kind, settings, device, **options):
         net.forward(x=batch)
         model(batch)
     yield [blob.data.flatten() for blob in net.params["y"]]
-    yield [getattr(model.y, name).flatten() for name, _ in model.y._params]
+    yield [tensor.flatten() for tensor in model.y.tensors()]
 
 
 @pytest.mark.parametrize("inverse", [False, True])

@@ -12,6 +12,18 @@ from torchcaffe.module import LayerModule
 
 CASES = Path(__file__).parents[1] / "cases"
 CASE_NAMES = sorted(f"{path.parent.name}/{path.stem}" for path in CASES.glob("*/*.prototxt"))
+# In-place layers make Caffe's gradient false in these.
+FALSE_IN_PLACE = {
+    f"inplace/{name}"
+    for name in (
+        "bnll",
+        "mvn_then_relu",
+        "relu_slope_below_zero",
+        "tanh_then_bias",
+        "through_reshape",
+    )
+}
+IGNORE_FALSE_GRADIENTS = "ignore:.*not the true derivative"
 
 
 def assert_close(got, want, label=""):

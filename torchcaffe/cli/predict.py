@@ -14,10 +14,10 @@ from ..errors import CaffeError, FormatError, ShapeError, UsageError, printable,
 from ..formats import read_definition
 from ..formats.blobs import Array
 from ..formats.files import check_destination, read_text, refuse_overwriting, replacing
-from ..inference import optimize
 from ..module import load
 from ..module.calling import NamedInputs
 from ..options import add_allow_python, add_fork_option, add_net_options, net_options
+from ..runtime import optimize
 from ..shapes import count, show
 from .predict_inputs import add_input_options, read_input
 from .predict_transform import Preparation, preparations

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message
 from ..layers import Context, Layer, Param, eltwise, mvn, pooling, scale, views
-from ..layers.base import MANY, Tops, as_tuple, differ_only_in_ones
+from ..layers.base import MANY, Tops
 from ..layers.forks import face, segnet
 from ..layers.forks.ssd.detection_output import DetectionOutput
 from ..layers.forks.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
 from ..layers.forks.ssd.prior_box import PriorBox
+from ..layers.helpers import as_tuple, differ_only_in_ones
 from ..layers.registry import find_layer_type, find_variant
 from ..shapes import Shape, canonical_axis, count, require_axes, require_same, show
 
@@ -31,7 +32,7 @@ class Identity(Layer):
 
 class HardSwish(Layer):
     type = "HardSwish"
-    makes_new_top = True
+    makes_new_top = takes_any_layout = True
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return F.hardswish(x)
@@ -71,19 +72,22 @@ class MaxUnpool(segnet.Unpool):
 class Eltwise(eltwise.Eltwise):
     """A bottom may have one value for each channel of each item."""
 
+    makes_new_top = takes_any_layout = True
+
     def reshape(self, *bottoms: Shape) -> list[Shape]:
         top = max(bottoms, key=count)
         flat = (*top[:2], *[1] * (len(top) - 2))
         return super().reshape(*(top if shape == flat else shape for shape in bottoms))
 
     def forward(self, ctx: Context, *bottoms: Tensor) -> Tensor:
-        ctx.spare = ()  # a stretched bottom has no room for the top
         top = max((x.shape for x in bottoms), key=count)
         return super().forward(ctx, *(x.expand(top) for x in bottoms))
 
 
 class Scale(scale.Scale):
     """A second bottom may have further axes of 1."""
+
+    makes_new_top = takes_any_layout = True
 
     def setup(self, x: Shape, factor: Shape | None = None) -> list[Param]:
         return super().setup(x, None if factor is None else self._fitted(x, factor))
@@ -109,6 +113,8 @@ class Scale(scale.Scale):
 
 class Reshape(views.Reshape):
     """Sizes that are all given replace as many axes as have their count, from the last back."""
+
+    only_moves_values = takes_any_layout = True
 
     def reshape(self, x: Shape) -> list[Shape]:
         end = len(x) if self.num_axes == -1 else self.axis + self.num_axes
@@ -167,7 +173,7 @@ _REPLACED: dict[type[Layer], type[Layer]] = {
 
 
 def opencv_class(spec: Message) -> type[Layer] | None:
-    """The class for a layer, where that is not the registry's. Subclasses are never fused."""
+    """The class for a layer, where that is not the registry's."""
     usual = find_variant(spec) or find_layer_type(spec.type)
     if usual is None:
         return MaxUnpool if spec.type == MaxUnpool.type else _ADDED.get(spec.type)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import layers
 from ..errors import ShapeError, UsageError
+from ..layers.helpers import differ_only_in_ones
 from ..shapes import Shape, show
 from .opencv import as_floats, mat_shape, raising_cv2_errors
 
@@ -39,6 +40,7 @@ class CustomLayer(layers.Layer):
     """Runs a user's object on NumPy arrays."""
 
     type = "Custom"
+    is_opaque = True
     bottom_count = (0, layers.base.MANY)
     top_count = (1, layers.base.MANY)
 
@@ -63,7 +65,7 @@ class CustomLayer(layers.Layer):
         tops = []
         for result, shape in zip(results, shapes, strict=True):
             array = as_floats(result, "each result of its forward")
-            if not layers.base.differ_only_in_ones(array.shape, shape):
+            if not differ_only_in_ones(array.shape, shape):
                 raise ShapeError(
                     f"its getMemoryShapes gave {show(shape)}, but its forward {show(array.shape)}"
                 )

@@ -113,7 +113,7 @@ class Net(Structure):
 
     def getPerfProfile(self) -> tuple[int, Array]:
         """The last forward's time, and each layer's, in ticks of `cv2.getTickFrequency()`."""
-        seconds = self._runner.stopwatch.seconds if self._runner else {}
+        seconds = self._runner.seconds() if self._runner else {}
         times = np.array([seconds.get(name, 0.0) for name in self.getLayerNames()])
         ticks = np.ceil(times * tick_frequency())
         return int(ticks.sum()), ticks

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ..collector import paused_collection
 from ..errors import UnsupportedError
 from ..formats import Definition, StoredLayer, StoredWeights, schema
 from ..formats.schema import Message
@@ -25,6 +26,7 @@ _OPENCV_TYPES = {"Axpy": "Eltwise", "ConvolutionDepthwise": "Convolution"}
 class Outline:
     """`layers` by id, where 0 holds the inputs, and a `definition` that uses their names."""
 
+    @paused_collection()
     def __init__(
         self,
         definition: Definition,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..collector import paused_collection
 from ..errors import FormatError, UsageError
 from ..formats import (
     Definition,
@@ -69,6 +70,7 @@ def caffe_sources(*args: Any, **named: Any) -> tuple[Any, Any] | None:
     return files if model == _DEFINITION or config == _WEIGHTS else files[::-1]
 
 
+@paused_collection()
 def _definition(source: Any) -> Definition:
     if _is_buffer(source):
         text = bytes(_content(source)).decode("utf-8-sig", "surrogateescape")

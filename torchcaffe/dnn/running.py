@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import layers
-from ..devices import exact
+from ..collector import paused_collection
 from ..errors import UsageError, WeightsError, quoted, warn
 from ..formats import StoredLayer, StoredWeights
 from ..formats.blobs import Array
@@ -17,10 +18,10 @@ from ..formats.schema import Message
 from ..graph import Graph
 from ..graph.crop_offsets import describe_shift
 from ..graph.weights import match_weights, spelling
-from ..inference import OptimizedModule, rewritten
 from ..layers.joining import Crop
-from ..module.model import build_module
+from ..module.loading import build_module
 from ..module.selection import Selection, claim_name
+from ..runtime import OptimizedModule
 from ..shapes import Shape, count, show
 from .built_in_layers import Eltwise, MaxUnpool, opencv_class
 from .custom_layers import CustomLayer, registered_class
@@ -29,21 +30,6 @@ from .opencv import mat_shape
 from .outline import Outline
 
 _KEPT_MODULES = 4  # each has its own copy of the weights
-
-
-class Stopwatch:
-    """Apart from Runner, so that a module does not refer to what holds it, and is freed at once."""
-
-    def __init__(self) -> None:
-        self.start()
-
-    def start(self) -> None:
-        self.seconds: dict[str, float] = {}  # by layer
-        self._clock = perf_counter()
-
-    def lap(self, name: str) -> None:
-        before, self._clock = self._clock, perf_counter()
-        self.seconds[name] = self.seconds.get(name, 0) + self._clock - before
 
 
 @dataclass
@@ -67,30 +53,40 @@ class Runner:
     """Keeps a module for each of the latest sets of outputs. One takes any input size."""
 
     def __init__(self, outline: Outline) -> None:
-        self.stopwatch = Stopwatch()
         self._outline = outline
-        self._modules: dict[object, Any] = {}
+        self._modules: dict[object, OptimizedModule] = {}
         self._custom: dict[str, CustomLayer] = {}
+        self._laps: tuple[Sequence[str], list[float]] = ((), [])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_modules": {}}
+
+    def seconds(self) -> dict[str, float]:
+        """What each layer took in the last run."""
+        names, times = self._laps
+        seconds = dict.fromkeys(names, 0.0)
+        for name, (start, end) in zip(names, pairwise(times), strict=False):
+            seconds[name] += end - start
+        return seconds
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str], device: str) -> list[Array]:
         self._forget_changed()
         kinds = frozenset((name, x.ndim, count(x.shape[2:]) == 1) for name, x in inputs.items())
         key = (frozenset(outputs), device, kinds)
-        with exact(torch.device(device)):
-            module = self._modules.pop(key, None)
-            if module is None:
-                module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
-            self._modules = dict([*self._modules.items(), (key, module)][-_KEPT_MODULES:])
+        module = self._modules.pop(key, None)
+        if module is None:
+            module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
+        self._modules = dict([*self._modules.items(), (key, module)][-_KEPT_MODULES:])
 
-            self.stopwatch.start()
-            with torch.inference_mode():
-                results = module(
-                    *[torch.from_numpy(inputs[n]).to(device) for n in module.input_names]
-                )
-                results = results if isinstance(results, dict) else {outputs[0]: results}
-                arrays = [_as_mat(results[name]) for name in outputs]
-        if self.stopwatch.seconds:  # the last layer also waits for a GPU
-            self.stopwatch.lap(next(reversed(self.stopwatch.seconds)))
+        laps = module.laps = [perf_counter()]
+        with torch.inference_mode():
+            results = module(*[torch.from_numpy(inputs[n]).to(device) for n in module.input_names])
+            results = results if isinstance(results, dict) else {outputs[0]: results}
+            arrays = [_as_mat(results[name]) for name in outputs]
+        if len(set(outputs)) < len(outputs):
+            arrays = [array.copy() for array in arrays]
+        laps[-1] = perf_counter()  # the last layer also waits for a GPU
+        self._laps = module.step_names, laps
         return arrays
 
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
@@ -127,7 +123,10 @@ class Runner:
                 message.ClearField("param")  # its blobs are the object's own
         return replace(selection, make_layer=maker), maker
 
-    def _build(self, shapes: Mapping[str, Shape], outputs: Sequence[str], device: str) -> Any:
+    @paused_collection()
+    def _build(
+        self, shapes: Mapping[str, Shape], outputs: Sequence[str], device: str
+    ) -> OptimizedModule:
         selection, maker = self._select(shapes, outputs)
         graph, _ = selection.resolve()
         if unset := [blob.name for blob in graph.inputs if blob.name not in shapes]:
@@ -149,9 +148,7 @@ class Runner:
                 if declared.get(name, shape)[1:] != shape[1:]
             ]
             raise WeightsError(f"{error}{''.join(notes)}") from None
-        fast = OptimizedModule(module, rewritten(module))  # custom layers must not be copied
-        fast._after_step = self.stopwatch.lap
-        return fast
+        return OptimizedModule(module)
 
     def _warn_of_crops(self, graph: Graph) -> None:
         written, crops = self._outline.written, self._outline.shifted_crops
@@ -188,5 +185,4 @@ class Runner:
 
 
 def _as_mat(tensor: Tensor) -> Array:
-    copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return copy.numpy().reshape(mat_shape(tensor.shape))
+    return tensor.cpu().numpy().reshape(mat_shape(tensor.shape))

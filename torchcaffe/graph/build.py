@@ -22,6 +22,7 @@ from ..formats.files import FilePath
 from ..formats.schema import Message, to_text
 from ..layers import Layer, Source, find_layer_type, layer_types
 from ..layers.base import MANY
+from ..layers.flags import check_flags
 from ..layers.forks.refusals import REFUSALS
 from ..layers.python import refusal
 from ..layers.registry import find_variant
@@ -130,6 +131,7 @@ class _Builder:
             if node.origin in self._has_unknown_field and not issubclass(kind, Source):
                 return  # that field may change its shapes
             node.layer = made or kind(node.message)
+            check_flags(node.layer)
             self._check_connections(node)
             self._early_blobs.add(node)
             if isinstance(node.layer, Source):

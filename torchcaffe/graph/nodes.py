@@ -162,7 +162,7 @@ class Graph:
         texts += [
             f"{node.label}: its {block.name} has no effect, since only type {reader!r} reads that"
             for node in self.nodes
-            if type(node.layer).__module__.startswith("torchcaffe.layers.")
+            if node.layer.comes_from != "user"
             for block, _ in node.message.ListFields()
             if (reader := BLOCK_READERS.get(block.name, node.type)) != node.type and node.ready
         ]

@@ -12,9 +12,9 @@ from torch import Tensor
 from ..blob import to_array, to_tensor
 from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
+from ..formats.blobs import Array
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
-from ..layers.forks.pspnet import BN
 from ..shapes import count, show
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
@@ -174,6 +174,8 @@ def initial_tensor(
     with torch.inference_mode(False):
         if device.type == "meta":
             return torch.empty(shape, dtype=dtype, device=device)
+        if stored is not None and dtype == torch.float16:
+            _check_range(param, stored.data)
         if stored is not None and adopt and stored.data.dtype == np.float32:
             return torch.from_numpy(stored.data.reshape(shape)).to(device, dtype)
         if stored is not None:
@@ -189,6 +191,15 @@ def initial_tensor(
         return param.spec.filler.fill(blank).to(device)
 
 
+def _check_range(param: GraphParam, values: Array) -> None:
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    if largest > torch.finfo(torch.float16).max:
+        raise WeightsError(
+            f"{param.owner.label}: its {param.spec.name} holds {largest:g}, which is too large for "
+            "float16; use bfloat16 or float32"
+        )
+
+
 def to_stored(
     graph: Graph,
     data: Callable[[GraphParam], Tensor],
@@ -198,7 +209,7 @@ def to_stored(
 
     def blob(node: Node, index: int) -> StoredBlob:
         param, shape = node.params[index], node.param_specs[index].shape
-        shape = node.layer.saved_shape() if isinstance(node.layer, BN) else shape
+        shape = node.layer.saved_shape(shape)
         stored_diff = to_array(diff(param)).reshape(shape) if diff else None
         return StoredBlob(to_array(data(param)).reshape(shape), stored_diff)
 

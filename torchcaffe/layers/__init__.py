@@ -28,7 +28,8 @@ from . import (  # noqa: F401
     spp,
     views,
 )
-from .base import Context, Layer, Param, Source
+from .base import Layer, Param, Source
+from .context import Context
 from .registry import find_layer_type, layer_types, register_layer
 
 __all__ = [

@@ -9,9 +9,13 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
+from ..kernels import elementwise
+from ..kernels.onednn import Kernel, Rectifier
 from ..shapes import Shape, count, show
-from .base import Context, Diffs, Layer, Param, aten
-from .registry import register_layer
+from .base import Diffs, Layer, Param
+from .context import Context
+from .helpers import aten, largest_of
+from .registry import stock_layer
 
 
 class _ReadsBottom(Layer):
@@ -19,21 +23,38 @@ class _ReadsBottom(Layer):
 
     reads_inputs = True
     reads_own_overwrite = True
+    mixed_precision = "any"
 
 
-@register_layer("ReLU")
+@stock_layer("ReLU")
 class ReLU(_ReadsBottom):
     """With `negative_slope`, which is also the gradient at 0."""
 
-    makes_new_top = True
+    makes_new_top = trusts_finite = True
 
     def __init__(self, spec: Message) -> None:
         self.negative_slope: float = spec.relu_param.negative_slope
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        if self.negative_slope:
+            return F.leaky_relu(x, self.negative_slope)
         # Caffe multiplies even by a slope of 0, so -inf gives NaN. Adding 0 turns -0 into 0.
-        y = F.leaky_relu(x, self.negative_slope, 0 in ctx.spare)
-        return y if self.negative_slope else y.add_(0)
+        return x.relu() if ctx.finite else F.leaky_relu(x, 0.0) + 0
+
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel:
+        return elementwise.rectifier(x, self.negative_slope, bool(ctx.spare), ctx.finite)
+
+    def as_rectifier(self) -> Rectifier:
+        return Rectifier(self.negative_slope)
+
+    def top_bound(self, largest: float) -> float:
+        return largest * max(1, abs(self.negative_slope))
+
+    def keeps_signs(self) -> bool:
+        return self.negative_slope >= 0
+
+    def reads_signs(self) -> bool:
+        return True
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x = ctx.inputs[0]
@@ -44,11 +65,12 @@ class ReLU(_ReadsBottom):
         return super().describe() if self.negative_slope else {}
 
 
-@register_layer("PReLU")
+@stock_layer("PReLU")
 class PReLU(Layer):
     """A learned slope for each channel, or one with `channel_shared`."""
 
-    reads_inputs = True
+    reads_inputs = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         settings = spec.prelu_param
@@ -72,7 +94,10 @@ class PReLU(Layer):
         return [x]
 
     def forward(self, ctx: Context, x: Tensor, slope: Tensor) -> Tensor:
-        return F.prelu(x, slope.reshape(-1))
+        return F.prelu(x, slope)
+
+    def top_bound(self, largest: float, slope: Tensor) -> float:
+        return largest * (1 + largest_of(slope))
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         x, slope = ctx.inputs
@@ -85,11 +110,11 @@ class PReLU(Layer):
         return dx, dw
 
 
-@register_layer("ELU")
+@stock_layer("ELU")
 class ELU(_ReadsBottom):
     """x above 0, else alpha * (exp(x) - 1)."""
 
-    reads_tops = True
+    reads_tops = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         self.alpha: float = spec.elu_param.alpha
@@ -101,12 +126,19 @@ class ELU(_ReadsBottom):
         x, y = ctx.inputs[0], ctx.tops[0]
         return g * ((x > 0) + (y + self.alpha) * (x <= 0))
 
+    def keeps_signs(self) -> bool:
+        return self.alpha >= 0
 
-@register_layer("Sigmoid")
+    def reads_signs(self) -> bool:
+        return True
+
+
+@stock_layer("Sigmoid")
 class Sigmoid(Layer):
     """1 / (1 + exp(-x))."""
 
-    reads_tops = True
+    reads_tops = makes_new_top = True
+    mixed_precision = "any"
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return x.sigmoid()
@@ -114,12 +146,19 @@ class Sigmoid(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return aten.sigmoid_backward(g, ctx.tops[0])
 
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel | None:
+        return (lambda _, x: x.sigmoid_()) if ctx.spare else None
 
-@register_layer("TanH")
+    def top_bound(self, largest: float) -> float:
+        return largest + 1
+
+
+@stock_layer("TanH")
 class TanH(Layer):
     """The hyperbolic tangent."""
 
-    reads_tops = True
+    reads_tops = makes_new_top = True
+    mixed_precision = "any"
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return x.tanh()
@@ -127,8 +166,14 @@ class TanH(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return aten.tanh_backward(g, ctx.tops[0])
 
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel | None:
+        return (lambda _, x: x.tanh_()) if ctx.spare else None
 
-@register_layer("BNLL")
+    def top_bound(self, largest: float) -> float:
+        return largest + 1
+
+
+@stock_layer("BNLL")
 class BNLL(_ReadsBottom):
     """log(1 + exp(x))."""
 
@@ -139,9 +184,11 @@ class BNLL(_ReadsBottom):
         return g * ctx.inputs[0].sigmoid()
 
 
-@register_layer("Clip")
+@stock_layer("Clip")
 class Clip(_ReadsBottom):
     """Limits x to `min` and `max`. The gradient passes at the bounds."""
+
+    newer_than_1_0 = True
 
     def __init__(self, spec: Message) -> None:
         if not (spec.clip_param.HasField("min") and spec.clip_param.HasField("max")):
@@ -158,11 +205,11 @@ class Clip(_ReadsBottom):
         return g * ((x >= self.min) & (x <= self.max))
 
 
-@register_layer("Swish")
+@stock_layer("Swish")
 class Swish(Layer):
     """x * sigmoid(beta * x)."""
 
-    reads_tops = True
+    reads_tops = newer_than_1_0 = True
 
     def __init__(self, spec: Message) -> None:
         self.beta: float = spec.swish_param.beta

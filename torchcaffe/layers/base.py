@@ -1,23 +1,24 @@
 """The contract that every layer type follows. docs/extending.md explains it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..errors import ShapeError, UsageError
+from ..errors import UsageError
 from ..fillers import Filler
 from ..formats import StoredBlob
 from ..formats.schema import Message
-from ..limits import MAX_AXES
+from ..kernels.convolution import Sliding
+from ..kernels.onednn import Kernel, Rectifier
 from ..shapes import Shape
-
-aten = torch.ops.aten
+from .context import Context
 
 Tops = Tensor | Sequence[Tensor]
 Diffs = Tensor | Sequence[Tensor | None] | None
+Origin = Literal["stock", "fork", "user"]
 
 MANY = 2**31
 
@@ -33,78 +34,70 @@ class Param:
     multiplier: float | None = None  # its lr_mult and decay_mult, if a file's do not count
 
 
-class Context:
-    """One call of a layer: what its forward and backward may know.
+class Product(NamedTuple):
+    """A layer of one bottom, a weight and perhaps a bias, whose top has its channels on axis 1."""
 
-    A layer's inputs are its bottoms, then its parameters.
-    """
-
-    spare: Sequence[int] = ()  # bottoms that nothing else sees, so that a top may go there
-
-    def __init__(
-        self,
-        training: bool,
-        needs: Sequence[bool],
-        shapes: Sequence[Shape],
-        state: Sequence[Tensor] = (),
-    ) -> None:
-        self.training = training
-        self.needs = needs  # for each input, whether backward must give its diff
-        self.shapes = shapes  # of the inputs
-        self.state = state  # what the last forward left for this one
-        self.new_state: Sequence[Tensor] = ()
-        self.inputs: Sequence[Tensor] = ()  # in backward, with `reads_inputs`
-        self.tops: Sequence[Tensor] = ()  # in backward, with `reads_tops`
-        self.private: Sequence[Tensor] = ()
-
-    def save(self, *tensors: Tensor) -> None:
-        """Keep private values for backward. Whatever overwrites a blob leaves these alone."""
-        if any(self.needs):
-            self.private = tensors
-
-    @property
-    def saved(self) -> Sequence[Tensor]:
-        if not self.private:
-            raise UsageError("backward needs values from this layer's forward; run that first")
-        return self.private
+    sliding: Sliding | None  # None for a matrix, which multiplies each flattened item
+    transposed: bool  # the weight's axis 0 is the bottom's, not the top's
 
 
 class Layer:
     """A layer type: its checks, its shapes and its arithmetic.
 
     An instance holds plain values only: no tensors, and no messages. Forward and backward never
-    write into their arguments, unless `ctx.spare` allows. Errors need not name the layer; its
-    driver adds that.
+    write into their arguments. Errors need not name the layer; its driver adds that.
     """
 
-    type: ClassVar[str]
-    function: ClassVar[Any]  # the torch.autograd.Function that register_layer makes
+    type: ClassVar[str]  # the name under which the class was first registered
+    comes_from: ClassVar[Origin] = "user"
 
     # The fewest and the most.
     bottom_count: tuple[int, int] = (1, 1)
     top_count: tuple[int, int] = (1, 1)
 
-    # Caffe has no tape: backward sees these blobs as they are then, overwritten or not.
+    # What backward reads. Caffe has no tape: it sees these as they are then, overwritten or not.
     reads_inputs = False
     reads_tops = False
-    # In place, backward gets a copy of the bottom, unless Caffe reads the top in its stead.
-    reads_own_overwrite = False
-    allows_in_place = True
+    reads_own_overwrite = False  # in place, it gets the top instead of a copy of the bottom
 
+    # Caffe's rules for the type.
+    allows_in_place = True
     refused_bottoms: tuple[int, ...] = ()  # asking for their diff is an error
     unforced_bottoms: tuple[int, ...] = ()  # force_backward passes them over
     constant_tops: tuple[int, ...] = ()  # no gradient enters through them
     writes_all_diffs = False  # backward, if it runs, ignores propagate_down
     overwrites_param_diffs = False  # in a Net, where other layers add to them
     is_loss = False  # its first top is implied, and has weight 1 by default
-
     shares_data = False  # the tops are views of the first input
-    shares_diff: Literal["never", "from reshape", "from backward"] = "never"
-    shapes_depend_on_values = False
+    shares_diff: Literal["never", "from reshape", "from backward"] = "never"  # and so is the diff
+    newer_than_1_0 = False  # only the master branch has it, or has these settings
+
+    # What its drivers must allow for.
+    shapes_depend_on_values = False  # `reshape` gives only a first guess
     unrolls_axis_0 = False  # forward loops over it, so an export fixes its size
     carries_state = False  # from one forward to the next
+    normalises_batches = False  # it is a BatchNorm to whoever looks for those
+    is_opaque = False  # it works outside torch, where no tracer or transform can follow
+    discrete_tops: tuple[int, ...] = ()  # rounding can change their values by a whole step
+    # In mixed precision, its inputs have the narrow type, the widest bottom's, or float32.
+    mixed_precision: Literal["narrow", "any", "full"] = "full"
+    kept_in_pickles: tuple[str, ...] = ()  # the attributes that its settings do not give again
+
+    # Promises, which are not checked. See `_PROMISES` for the rest.
     makes_new_top = False  # in memory of its own, which it does not save
-    takes_any_layout: ClassVar[bool] = True  # users' types get contiguous tensors instead
+    takes_any_layout = False  # else it gets contiguous tensors
+    reads_values = True  # else its tops depend on the bottoms' shapes alone
+    only_moves_values = False  # each value of a top is one of a bottom's, chosen by position
+    trusts_finite = False  # it is quicker under `ctx.finite`
+
+    def __init_subclass__(cls) -> None:
+        """What a base class promised of its arithmetic does not hold for another's."""
+        super().__init_subclass__()
+        own = vars(cls)
+        for name in _PROMISES if "forward" in own or "backward" in own else ():
+            if name not in own:
+                setattr(cls, name, vars(Layer)[name])
+        cls.comes_from = "user"
 
     def __init__(self, spec: Message) -> None:
         """Read and check the settings in `spec`, a LayerParameter."""
@@ -132,6 +125,50 @@ class Layer:
         """Return a diff for each input, or None for one that gets none."""
         raise UsageError("this layer type has no backward pass")
 
+    def kernel(self, ctx: Context, /, *inputs: Any, **unused: Any) -> Kernel | None:
+        """A faster equal of `forward`, for every call with such a context and such inputs.
+
+        It is asked again when shapes, types, device or mode change, and never under a tracer.
+        """
+        return None
+
+    def passes_through(self, training: bool) -> bool:
+        """Whether, in that mode, every top is the first bottom."""
+        return False
+
+    def affine(self, training: bool, /, *params: Any) -> tuple[Tensor, Tensor] | None:
+        """A factor and an offset, if it only applies them: one each for all, or for each channel."""
+        return None
+
+    def as_product(self) -> Product | None:
+        return None
+
+    def as_rectifier(self) -> Rectifier | None:
+        return None
+
+    def adds_two_bottoms(self) -> bool:
+        return False
+
+    def top_bound(self, largest: float, /, *params: Any) -> float:
+        """A size that no value passes on its way to the tops, given one for the bottoms'."""
+        return largest if self.only_moves_values else math.inf
+
+    def keeps_signs(self) -> bool:
+        """Whether each value keeps its sign, or else becomes 0 and gets no gradient."""
+        return False
+
+    def reads_signs(self) -> bool:
+        """Whether backward asks no more of the bottom than which values are above 0."""
+        return False
+
+    def survives_own_overwrite(self) -> bool:
+        """Whether backward gives the same diff from the top as from the bottom."""
+        return self.keeps_signs() and self.reads_signs()
+
+    def following_the_mode(self) -> "Layer":
+        """The same layer, without any setting that overrides `ctx.training`."""
+        return self
+
     def keep_state(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
         """Take the `ctx.new_state` of a forward. Return the next one's `ctx.state`."""
         return state
@@ -144,6 +181,10 @@ class Layer:
         """Whether to load a parameter that has the right count but, for Caffe, the wrong shape."""
         return all(size == 1 for size in wanted)
 
+    def saved_shape(self, shape: Shape) -> Shape:
+        """The shape in which a file holds a parameter of that shape."""
+        return shape
+
     def caution(self, /, *bottoms: Any, **unused: Any) -> str | None:
         """A warning about these shapes, given when the net is built."""
         return None
@@ -155,6 +196,21 @@ class Layer:
     def describe(self) -> dict[str, object]:
         """The settings worth printing."""
         return {name: value for name, value in vars(self).items() if _is_setting(name, value)}
+
+
+_PROMISES = (
+    *("makes_new_top", "takes_any_layout", "reads_values", "only_moves_values", "trusts_finite"),
+    *(
+        "kernel",
+        "passes_through",
+        "affine",
+        "as_product",
+        "as_rectifier",
+        "adds_two_bottoms",
+        "top_bound",
+    ),
+    *("keeps_signs", "reads_signs", "survives_own_overwrite"),
+)
 
 
 class Source(Layer):
@@ -171,31 +227,7 @@ class Source(Layer):
         return None
 
 
-def shape_from_axis(axis: int, sizes: Shape) -> Shape:
-    """A shape that has those sizes from `axis` on, and is 1 elsewhere."""
-    if abs(axis) > MAX_AXES:
-        raise ShapeError(f"axis {axis} is past a blob's limit of {MAX_AXES} axes")
-    return (*[1] * axis, *sizes, *[1] * (-axis - len(sizes)))
-
-
-def differ_only_in_ones(a: Shape, b: Shape) -> bool:
-    return [size for size in a if size != 1] == [size for size in b if size != 1]
-
-
-def copied(x: Tensor) -> Tensor:
-    """In row order, and never a view: a top must not share memory with a bottom by chance."""
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
-
-
 def _is_setting(name: str, value: object) -> bool:
     simple = isinstance(value, int | float | str | tuple)
-    return simple and not name.startswith("_") and not hasattr(Layer, name)
-
-
-def per_channel(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each channel, or one for all, lined up with axis 1 of `like`."""
-    return values.reshape(-1, *[1] * (like.dim() - 2))
+    is_flag = hasattr(Layer, name) and not callable(getattr(Layer, name))
+    return simple and not (name.startswith("_") or is_flag)

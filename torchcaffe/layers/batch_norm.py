@@ -1,21 +1,27 @@
 """BatchNorm."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ShapeError
 from ..formats.schema import Message, optional
+from ..kernels import normalisation
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, count, show
-from .base import Context, Layer, Param, aten, per_channel
-from .registry import register_layer
-from .tracing import at_least, is_eager_on_cpu
+from .base import Layer, Param
+from .context import Context
+from .helpers import at_least, per_channel
+from .registry import stock_layer
 
 
 class SummedStatistics(Layer):
     """A layer whose first three parameters are the sums of means, of variances and of weights."""
+
+    normalises_batches = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         settings = spec.batch_norm_param
@@ -26,13 +32,18 @@ class SummedStatistics(Layer):
     def uses_stored(self, training: bool) -> bool:
         return not training if self.use_global_stats is None else self.use_global_stats
 
+    def following_the_mode(self) -> "SummedStatistics":
+        free = copy.copy(self)
+        free.use_global_stats = None
+        return free
+
     def keep_state(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
         for total, term in zip(params[:3], (*state, torch.ones_like(params[2])), strict=True):
             total.mul_(self.moving_average_fraction).add_(term)
         return ()
 
 
-@register_layer("BatchNorm")
+@stock_layer("BatchNorm")
 class BatchNorm(SummedStatistics):
     """Batch or stored statistics, kept as sums over a weight. A Scale layer adds gamma and beta."""
 
@@ -67,32 +78,35 @@ class BatchNorm(SummedStatistics):
         if self.uses_stored(ctx.training):
             mean, variance = statistics(mean_sum, variance_sum, weight_sum)
             if ctx.needs[0]:
-                ctx.save((variance + self.eps).rsqrt())
-            arguments = (values, None, None, mean, variance, False, 0.0, self.eps)
-            if 0 in ctx.spare and x.dim() > 1:
-                y = torch.native_batch_norm(*arguments, out=(x, x.new_empty(0), x.new_empty(0)))[0]
-            else:
-                y = torch.batch_norm(*arguments, False)
+                ctx.save((variance + self.eps).rsqrt(), constant=True)
+            y = torch.batch_norm(values, None, None, mean, variance, False, 0.0, self.eps, False)
         else:
             axes = [0, *range(2, values.dim())]
-            values = values.to(mean_sum.dtype)  # under autocast, statistics stay in float32
             mean = values.mean(axes)
             centred = values - per_channel(mean, values)
             variance = centred.square().mean(axes)
             inverse_std = (variance + self.eps).rsqrt()
             y = centred * per_channel(inverse_std, values)
-            ctx.save(inverse_std, centred)
+            ctx.save(inverse_std, mean, values)
             samples = values.numel() // self.channels
-            ctx.new_state = (mean, variance * samples / at_least(samples - 1, 1))
+            ctx.new_state = (mean.clone(), variance * samples / at_least(samples - 1, 1))
         return y if x.dim() > 1 else y[:, 0]
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
-        inverse_std = ctx.saved[0]
         if self.uses_stored(ctx.training):
-            return g * per_channel(inverse_std, g)
-        centred = ctx.saved[1]
-        diff = batch_gradients(g.reshape_as(centred), centred, None, inverse_std, _ONLY_X)[0]
-        return diff.reshape_as(g)
+            return g * per_channel(ctx.saved[0], g)
+        inverse_std, mean, x = ctx.saved
+        diffs = normalisation.batch_gradients(g.reshape_as(x), x, mean, inverse_std, None, _ONLY_X)
+        return diffs[0].reshape_as(g)
+
+    def kernel(self, ctx: Context, x: Tensor, *sums: Tensor) -> Kernel | None:
+        in_place = ctx.spare and x.is_cpu and x.dim() > 1 and not ctx.needs[0]
+        if not (in_place and self.uses_stored(ctx.training)):
+            return None
+        return lambda _, x, *sums: normalisation.normalise_in_place(x, *statistics(*sums), self.eps)
+
+    def affine(self, training: bool, *sums: Tensor) -> tuple[Tensor, Tensor] | None:
+        return normalising(*statistics(*sums), self.eps) if self.uses_stored(training) else None
 
     def describe(self) -> dict[str, object]:
         mode = {} if self.use_global_stats is None else {"use_global_stats": self.use_global_stats}
@@ -108,18 +122,10 @@ def statistics(mean_sum: Tensor, variance_sum: Tensor, weight_sum: Tensor) -> tu
     return mean_sum * share, variance_sum * share
 
 
-def batch_gradients(
-    g: Tensor, centred: Tensor, scale: Tensor | None, inverse_std: Tensor, needs: Sequence[bool]
-) -> Sequence[Any]:
-    """The diffs of the bottom, the scale and the bias, under the batch's own statistics."""
-    # Given channels_last and an axis of size 1, torch's kernel mixes the layouts up, silently.
-    last = is_eager_on_cpu(g) and g.dim() == 4 and 1 not in g.shape and centred.stride(1) == 1
-    layout = torch.channels_last if last else torch.contiguous_format
-    g, centred = (x.contiguous(memory_format=layout) for x in (g, centred))
-    moments = (torch.zeros_like(inverse_std), inverse_std)
-    return aten.native_batch_norm_backward(
-        g, centred, scale, None, None, *moments, True, 0.0, needs
-    )
+def normalising(mean: Tensor, variance: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The factor and the offset that take those statistics out."""
+    factor = (variance + eps).rsqrt()
+    return factor, -mean * factor
 
 
 def _channels(x: Shape) -> int:

@@ -1,5 +1,7 @@
 """Losses over class scores and labels."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,10 +11,11 @@ from ..formats.blobs import read_blob
 from ..formats.files import require_file
 from ..formats.schema import Message, enum_name
 from ..shapes import Shape, count, show
-from .base import Context, Tops
+from .base import Tops
+from .context import Context
 from .labels import Indices, class_layout, read_indices, require_label_count
 from .loss import Loss, NormalisedLoss
-from .registry import register_layer
+from .registry import stock_layer
 
 _FLT_MIN = 1.1754943508222875e-38
 _LOG_FLOOR = 1e-20
@@ -51,7 +54,7 @@ class _OverSoftmax(NormalisedLoss):
         return scaled.reshape(ctx.shapes[0])
 
 
-@register_layer("SoftmaxWithLoss")
+@stock_layer("SoftmaxWithLoss")
 class SoftmaxWithLoss(_OverSoftmax):
     """Cross-entropy of a softmax, each term capped at 87.3; `ignore_label`, `normalization`."""
 
@@ -68,20 +71,21 @@ class SoftmaxWithLoss(_OverSoftmax):
         return self._scores_diff(ctx, g, p.scatter_add(1, label, -p.new_ones(label.shape)), used)
 
 
-@register_layer("InfogainLoss")
+@stock_layer("InfogainLoss")
 class InfogainLoss(_OverSoftmax):
     """Cross-entropy of a softmax against the label's row of H: a third bottom, or `source`."""
 
     bottom_count = (2, 3)
     refused_bottoms = (1, 2)
+    kept_in_pickles = ("_matrix",)
+    _matrix: Sequence[float] = ()
 
     def __init__(self, spec: Message) -> None:
         settings = spec.infogain_loss_param
         self._read(spec, settings.axis)
         if spec.loss_param.HasField("normalize"):
             raise DefinitionError("InfogainLoss takes 'normalization', not 'normalize'")
-        self._matrix: list[float] = []
-        if len(spec.bottom) == 2:
+        if len(spec.bottom) == 2 and not self._matrix:
             if not settings.HasField("source"):
                 raise DefinitionError("give H as a third bottom, or as infogain_loss_param.source")
             require_file(settings.source, "the source of an InfogainLoss")
@@ -123,7 +127,7 @@ class _OneLabelEach(Loss):
         return _widened(scores).reshape(batch, classes), label
 
 
-@register_layer("MultinomialLogisticLoss")
+@stock_layer("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(_OneLabelEach):
     """Cross-entropy of probabilities, which are floored at 1e-20."""
 
@@ -139,7 +143,7 @@ class MultinomialLogisticLoss(_OneLabelEach):
         return torch.zeros_like(p).scatter(1, label.safe, values).reshape(ctx.shapes[0])
 
 
-@register_layer("HingeLoss")
+@stock_layer("HingeLoss")
 class HingeLoss(_OneLabelEach):
     """One against all, with the L1 or L2 `norm`."""
 
@@ -160,7 +164,7 @@ class HingeLoss(_OneLabelEach):
         return (sign * slope * (g / sign.shape[0])).reshape(ctx.shapes[0])
 
 
-@register_layer("SigmoidCrossEntropyLoss")
+@stock_layer("SigmoidCrossEntropyLoss")
 class SigmoidCrossEntropyLoss(NormalisedLoss):
     """Binary cross-entropy of logits, over the batch size by default; `ignore_label`."""
 

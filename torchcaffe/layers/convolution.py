@@ -2,22 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
+from ..kernels import convolution
+from ..kernels.convolution import Sliding
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, canonical_axis, count, require_same, show
-from . import onednn
-from .base import MANY, Context, Diffs, Layer, Param, Tops, aten, shape_from_axis
+from . import convolution_nd
+from .base import MANY, Diffs, Layer, Param, Product, Tops
+from .context import Context
 from .convolution_geometry import GeometrySettings
-from .registry import register_layer
-from .tracing import is_eager_on_cpu
+from .helpers import product_bound, shape_from_axis
+from .registry import stock_layer
 
 _NATIVE_AXES = (1, 2, 3)
-# In channels_last, each call lays the weights out anew. That pays unless they dwarf the input.
-_MOST_WEIGHTS_PER_VALUE = 16
 
 
 class _Sliding(Layer):
@@ -63,12 +64,13 @@ class _Sliding(Layer):
         return self.geometry._asdict()
 
 
-@register_layer("Convolution")
+@stock_layer("Convolution")
 class Convolution(_Sliding):
     """Any number of spatial axes, groups and dilation. Several bottoms share the weights."""
 
     bottom_count = (1, MANY)
     reads_inputs = makes_new_top = True
+    mixed_precision = "narrow"
     _transposed = False
 
     def __init__(self, spec: Message) -> None:
@@ -88,6 +90,7 @@ class Convolution(_Sliding):
         self.channels = x[self._axis]
         if self.channels % self.group:
             raise ShapeError(f"the channels of {show(x)} do not divide into {self.group} groups")
+        self._sliding = Sliding(*self.geometry[1:], self.group, self._transposed)
         rows, columns = self.num_output, self.channels
         if self._transposed:
             rows, columns = columns, rows
@@ -125,8 +128,7 @@ class Convolution(_Sliding):
         results = []
         for i, g in enumerate(top_diffs):
             mask = (ctx.needs[i], ctx.needs[pairs], self.bias_term and ctx.needs[-1])
-            # Under autocast the top is narrower than the inputs.
-            x, weight = ctx.inputs[i].to(g.dtype), ctx.inputs[pairs].to(g.dtype)
+            x, weight = ctx.inputs[i], ctx.inputs[pairs]
             results.append(self._gradients(self._fold_batch(g), self._fold_batch(x), weight, mask))
         diffs = [
             r[0].reshape(ctx.shapes[i]) if ctx.needs[i] else None for i, r in enumerate(results)
@@ -135,87 +137,40 @@ class Convolution(_Sliding):
             diffs.append(sum((r[i] for r in results[1:]), results[0][i]) if need else None)
         return diffs
 
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        kernel, stride, pad, dilation = self.geometry
-        if len(kernel) not in _NATIVE_AXES:
-            if self._transposed:
-                y = self._scatter(x, weight, self.geometry.transposed_size(x.shape[2:]))
-            else:
-                y = self._gather(x, weight)
-            return y if bias is None else y + bias.view(-1, *[1] * len(kernel))
-        if not self._transposed and max(stride) > 1:
-            x = self.geometry.cover(x)
-        if len(kernel) == 2 and is_eager_on_cpu(x):
-            if self._is_product() and onednn.serves(x, weight):
-                pixels = x if stride == (1, 1) else x[:, :, :: stride[0], :: stride[1]]
-                y = onednn.linear(pixels.permute(0, 2, 3, 1), weight.flatten(1), bias)
-                return y.permute(0, 3, 1, 2)
-            x = _in_best_layout(x, weight)
-            # Left to choose, torch passes oneDNN over for a single small picture.
-            worth_it = x.numel() * weight.numel() >= onednn.LEAST_WORK * self.channels
-            if worth_it and not self._transposed and onednn.serves(x, weight):
-                return torch.mkldnn_convolution(x, weight, bias, pad, stride, dilation, self.group)
-        arguments = (stride, pad, dilation, self._transposed, (0,) * len(kernel), self.group)
-        convolve = convolve_without_tf32 if x.is_cuda else torch.convolution
-        return convolve(x, weight, bias, *arguments)
+    def kernel(self, ctx: Context, x: Tensor, weight: Tensor, *bias: Tensor) -> Kernel | None:
+        if self.as_product() and self._sliding.fits(weight.shape, x.shape):
+            return convolution.quickest(x, weight, self._sliding)
+        return None
 
-    def _is_product(self) -> bool:
-        """Whether it multiplies each pixel by one matrix, which then needs no new layout."""
-        kernel, _, pad, _ = self.geometry
-        return kernel == (1, 1) and pad == (0, 0) and self.group == 1 and not self._transposed
+    def as_product(self) -> Product | None:
+        is_plain = self._axis == 1 and self.top_count == (1, 1) and self._is_native()
+        return Product(self._sliding, self._transposed) if is_plain else None
+
+    def top_bound(self, largest: float, weight: Tensor, bias: Tensor | None = None) -> float:
+        return product_bound(largest, weight, bias, self._transposed)
+
+    def _is_native(self) -> bool:
+        return len(self.geometry.kernel) in _NATIVE_AXES
+
+    def _covered(self, x: Tensor) -> Tensor:
+        may_overshoot = not self._transposed and max(self.geometry.stride) > 1
+        return self.geometry.cover(x) if may_overshoot else x
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self._is_native():
+            return convolution_nd.convolve(x, weight, bias, self.geometry, self._sliding)
+        return convolution.convolve(self._covered(x), weight, bias, self._sliding)
 
     def _gradients(
         self, g: Tensor, x: Tensor, weight: Tensor, mask: Sequence[bool]
     ) -> Sequence[Tensor]:
         """The diffs of the bottom, the weight and the bias; valid where `mask` is set."""
-        kernel, stride, pad, dilation = self.geometry
-        size = tuple(x.shape[2:])
-        if len(kernel) not in _NATIVE_AXES:
-            return self._general_gradients(g, x, weight, mask)
-        covered = x if self._transposed or max(stride) == 1 else self.geometry.cover(x)
-        arguments = (stride, pad, dilation, self._transposed, (0,) * len(kernel), self.group)
-        bias_shape = [self.num_output] if self.bias_term else None
-        if len(kernel) == 2 and is_eager_on_cpu(x):
-            covered = _in_best_layout(covered, weight)
-        dx, dw, db = aten.convolution_backward(g, covered, weight, bias_shape, *arguments, mask)
+        if not self._is_native():
+            return convolution_nd.gradients(g, x, weight, self.geometry, self._sliding, mask)
+        dx, dw, db = convolution.gradients(g, self._covered(x), weight, self._sliding, mask)
         if mask[0] and dx.shape != x.shape:
-            dx = dx[(..., *map(slice, size))]
+            dx = dx[(..., *map(slice, x.shape[2:]))]
         return dx, dw, db
-
-    # Torch has no kernel for 0, or for 4 and more, spatial axes. These follow Caffe's im2col.
-
-    def _gather(self, image: Tensor, weight: Tensor) -> Tensor:
-        columns = self.geometry.im2col(image)
-        product = self._matrices(weight) @ self._grouped(columns)
-        return product.reshape(image.shape[0], weight.shape[0], *columns.shape[2:])
-
-    def _scatter(self, values: Tensor, weight: Tensor, size: Shape) -> Tensor:
-        columns = self._matrices(weight).mT @ self._grouped(values)
-        return self.geometry.col2im(columns.flatten(1, 2), size)
-
-    def _general_gradients(
-        self, g: Tensor, x: Tensor, weight: Tensor, mask: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        dx = dw = db = g
-        if mask[0]:
-            dx = (
-                self._gather(g, weight)
-                if self._transposed
-                else self._scatter(g, weight, x.shape[2:])
-            )
-        if mask[1]:
-            image, values = (g, x) if self._transposed else (x, g)
-            products = self._grouped(values) @ self._grouped(self.geometry.im2col(image)).mT
-            dw = products.sum(0).view(weight.shape)
-        if mask[2]:
-            db = g.sum([0, *range(2, g.dim())])
-        return dx, dw, db
-
-    def _matrices(self, weight: Tensor) -> Tensor:
-        return weight.reshape(self.group, weight.shape[0] // self.group, -1)
-
-    def _grouped(self, x: Tensor) -> Tensor:
-        return x.reshape(x.shape[0], self.group, x.shape[1] // self.group, count(x.shape[2:]))
 
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         sliding = (bottoms if self._transposed else tops)[0]
@@ -229,14 +184,14 @@ class Convolution(_Sliding):
         return settings | ({"group": self.group} if self.group > 1 else {})
 
 
-@register_layer("Deconvolution")
+@stock_layer("Deconvolution")
 class Deconvolution(Convolution):
     """The transpose of Convolution, with the same settings."""
 
     _transposed = True
 
 
-@register_layer("Im2col")
+@stock_layer("Im2col")
 class Im2col(_Sliding):
     """The patches that a convolution reads, stacked along the channel axis."""
 
@@ -252,29 +207,3 @@ class Im2col(_Sliding):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x = ctx.shapes[0]
         return self.geometry.col2im(self._fold_batch(g), x[self._axis + 1 :]).reshape(x)
-
-
-def _in_best_layout(x: Tensor, weight: Tensor) -> Tensor:
-    if weight.numel() > _MOST_WEIGHTS_PER_VALUE * x.numel():
-        return x.contiguous()
-    # `contiguous` would leave one channel as it is, and the top would not be channels_last.
-    return x.to(memory_format=torch.channels_last)
-
-
-def convolve_without_tf32(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Shape,
-    pad: Shape,
-    dilation: Shape,
-    transposed: bool,
-    output_pad: Shape,
-    groups: int,
-) -> Tensor:
-    """torch.convolution in full float32: cuDNN's default, TF32, costs about three digits."""
-    cudnn = torch.backends.cudnn
-    flags = (cudnn.benchmark, cudnn.deterministic, cudnn.enabled, False)
-    return torch._convolution(
-        x, weight, bias, stride, pad, dilation, transposed, output_pad, groups, *flags
-    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError, quoted
 from ..formats.schema import Message, given
 from ..shapes import Shape, count, show
-from .tracing import at_least
+from .helpers import at_least
 
 
 class Geometry(NamedTuple):

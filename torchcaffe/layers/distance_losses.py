@@ -6,10 +6,11 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..formats.schema import Message
 from ..shapes import Shape, count, show
-from .base import Context, Diffs
+from .base import Diffs
+from .context import Context
 from .labels import require_label_count
 from .loss import Loss
-from .registry import register_layer
+from .registry import stock_layer
 
 
 class _Distance(Loss):
@@ -29,7 +30,7 @@ class _Distance(Loss):
         return diff.reshape(ctx.shapes[0]), -diff.reshape(ctx.shapes[1]) if ctx.needs[1] else None
 
 
-@register_layer("EuclideanLoss")
+@stock_layer("EuclideanLoss")
 class EuclideanLoss(_Distance):
     """sum((a - b)²) / 2N, element by element whatever the shapes."""
 
@@ -44,7 +45,7 @@ class EuclideanLoss(_Distance):
         return self._both_diffs(ctx, ctx.saved[0] * (g / ctx.shapes[0][0]))
 
 
-@register_layer("ContrastiveLoss")
+@stock_layer("ContrastiveLoss")
 class ContrastiveLoss(_Distance):
     """Pulls similar pairs together and pushes the others out to `margin`; `legacy_version`."""
 

@@ -5,14 +5,18 @@ from torch import Tensor
 
 from ..errors import DefinitionError
 from ..formats.schema import Message
-from .base import Context, Layer
-from .registry import register_layer
-from .tracing import is_eager_on_cpu
+from ..kernels import elementwise
+from ..kernels.onednn import Kernel
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("Dropout")
+@stock_layer("Dropout")
 class Dropout(Layer):
     """Scales the survivors in TRAIN; the identity in TEST."""
+
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.dropout_ratio: float = spec.dropout_param.dropout_ratio
@@ -22,13 +26,20 @@ class Dropout(Layer):
             return x
         if not 0 <= self.dropout_ratio < 1:
             raise DefinitionError("to train, dropout_ratio must be at least 0 and below 1")
-        if is_eager_on_cpu(x):  # where torch's own dropout draws five times more slowly
-            kept = torch.rand_like(x, dtype=torch.float32) >= self.dropout_ratio
-            y = (x * kept).mul_(1 / (1 - self.dropout_ratio))
-        else:
-            y, kept = torch.native_dropout(x, self.dropout_ratio, True)
+        kept = torch.rand_like(x, dtype=torch.float32) >= self.dropout_ratio
         ctx.save(kept)
-        return y
+        return (x * kept).mul_(1 / (1 - self.dropout_ratio))
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return g * ctx.saved[0] / (1 - self.dropout_ratio) if ctx.training else g
+
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel | None:
+        if ctx.training and x.is_cuda and 0 <= self.dropout_ratio < 1:
+            return elementwise.dropout(self.dropout_ratio, Context.save)
+        return None
+
+    def passes_through(self, training: bool) -> bool:
+        return not training
+
+    def keeps_signs(self) -> bool:
+        return True

@@ -1,5 +1,6 @@
 """Eltwise."""
 
+import math
 from functools import reduce
 
 import torch
@@ -7,17 +8,21 @@ from torch import Tensor
 
 from ..errors import DefinitionError
 from ..formats.schema import Message, enum_name
+from ..kernels import elementwise
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, require_same
-from .base import MANY, Context, Diffs, Layer
-from .registry import register_layer
+from .base import MANY, Diffs, Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("Eltwise")
+@stock_layer("Eltwise")
 class Eltwise(Layer):
     """SUM with coefficients, PROD with either gradient, and MAX. No broadcasting."""
 
     bottom_count = (2, MANY)
     makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         settings = spec.eltwise_param
@@ -40,8 +45,6 @@ class Eltwise(Layer):
             return reduce(torch.mul, bottoms)
         if self.operation == "MAX":
             return _maximum(ctx, bottoms)
-        if ctx.spare and self.coeff == (1, 1) and bottoms[0].dtype == bottoms[1].dtype:
-            return bottoms[ctx.spare[-1]].add_(bottoms[1 - ctx.spare[-1]])
         total = bottoms[0] if self.coeff[0] == 1 else bottoms[0] * self.coeff[0]
         for x, coeff in zip(bottoms[1:], self.coeff[1:], strict=True):
             total = total + x if coeff == 1 else total.add(x, alpha=coeff)
@@ -49,6 +52,18 @@ class Eltwise(Layer):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return [self._diff(ctx, g, i) if need else None for i, need in enumerate(ctx.needs)]
+
+    def kernel(self, ctx: Context, *bottoms: Tensor) -> Kernel | None:
+        in_place = ctx.spare and self.adds_two_bottoms() and bottoms[0].dtype == bottoms[1].dtype
+        return elementwise.sum_into(ctx.spare[-1]) if in_place else None
+
+    def adds_two_bottoms(self) -> bool:
+        return self.operation == "SUM" and self.coeff == (1, 1)
+
+    def top_bound(self, largest: float) -> float:
+        if self.operation == "PROD":
+            return math.inf
+        return largest * sum(map(abs, self.coeff)) if self.operation == "SUM" else largest
 
     def _diff(self, ctx: Context, g: Tensor, index: int) -> Tensor:
         if self.operation == "SUM":

@@ -8,11 +8,14 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
+from ..kernels import onednn
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, canonical_axis, count, show
-from . import onednn
-from .base import Context, Diffs, Layer, Param, shape_from_axis
+from .base import Diffs, Layer, Param, Product
+from .context import Context
+from .helpers import product_bound, shape_from_axis
 from .labels import read_indices
-from .registry import register_layer
+from .registry import stock_layer
 
 
 class _LinearMap(Layer):
@@ -34,11 +37,12 @@ class _LinearMap(Layer):
         return rows.sum(0) if self.bias_term and ctx.needs[2] else None
 
 
-@register_layer("InnerProduct")
+@stock_layer("InnerProduct")
 class InnerProduct(_LinearMap):
     """Flattens every axis from `axis` on, then multiplies; `transpose`."""
 
     makes_new_top = True
+    mixed_precision = "narrow"
 
     def __init__(self, spec: Message) -> None:
         self._read(spec.inner_product_param)
@@ -67,16 +71,28 @@ class InnerProduct(_LinearMap):
     def forward(
         self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return onednn.linear(x.flatten(self.axis), weight.T if self.transpose else weight, bias)
+        return F.linear(x.flatten(self.axis), weight.T if self.transpose else weight, bias)
+
+    def kernel(self, ctx: Context, x: Tensor, weight: Tensor, *bias: Tensor) -> Kernel | None:
+        if x.dtype != weight.dtype or not onednn.serves(weight, x.numel() * self.num_output):
+            return None
+        return lambda _, x, weight, bias=None: onednn.fused_linear(
+            x.flatten(self.axis), weight.T if self.transpose else weight, bias
+        )
+
+    def as_product(self) -> Product | None:
+        return Product(None, self.transpose) if self.axis == 1 else None
+
+    def top_bound(self, largest: float, weight: Tensor, bias: Tensor | None = None) -> float:
+        return product_bound(largest, weight, bias, self.transpose)
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
-        # Under autocast the top is narrower than the inputs.
-        x, weight = ctx.inputs[0].to(g.dtype), ctx.inputs[1].to(g.dtype)
+        x, weight = ctx.inputs[:2]
         g = g.reshape(-1, self.num_output)
         rows = x.reshape(g.shape[0], self.features)
         dx = dw = None
         if ctx.needs[0]:
-            dx = onednn.linear(g, weight if self.transpose else weight.T).view(x.shape)
+            dx = onednn.linear(g, weight if self.transpose else weight.T).reshape(x.shape)
         if ctx.needs[1]:
             dw = onednn.linear(rows.T, g.T) if self.transpose else onednn.linear(g.T, rows.T)
         return dx, dw, self._bias_diff(ctx, g)
@@ -90,7 +106,7 @@ class InnerProduct(_LinearMap):
         return settings | ({"transpose": True} if self.transpose else {})
 
 
-@register_layer("Embed")
+@stock_layer("Embed")
 class Embed(_LinearMap):
     """Looks rows up by index, on a new last axis. Has a bias by default."""
 

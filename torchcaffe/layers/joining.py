@@ -9,11 +9,14 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, show, with_size
-from .base import MANY, Context, Diffs, Layer, Tops
-from .registry import register_layer
+from .base import MANY, Diffs, Layer, Tops
+from .context import Context
+from .registry import stock_layer
 
 
 class _AlongAxis(Layer):
+    mixed_precision = "any"
+
     def _read(self, settings: Message, legacy_field: str, parts: int) -> None:
         if settings.HasField("axis") and settings.HasField(legacy_field):
             raise DefinitionError(f"give either axis or {legacy_field}")
@@ -22,13 +25,15 @@ class _AlongAxis(Layer):
         )
         if parts == 1:
             self.shares_data, self.shares_diff = True, "from reshape"
+            self.makes_new_top = False
 
 
-@register_layer("Concat")
+@stock_layer("Concat")
 class Concat(_AlongAxis):
     """Joins its bottoms along `axis`."""
 
     bottom_count = (1, MANY)
+    only_moves_values = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         self._read(spec.concat_param, "concat_dim", len(spec.bottom))
@@ -50,11 +55,12 @@ class Concat(_AlongAxis):
         return g.split([x[self.axis] for x in ctx.shapes], self.axis)
 
 
-@register_layer("Slice")
+@stock_layer("Slice")
 class Slice(_AlongAxis):
     """Cuts along `axis`, at each `slice_point` or evenly."""
 
     top_count = (1, MANY)
+    only_moves_values = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         self._parts = len(spec.top)
@@ -88,11 +94,13 @@ class Slice(_AlongAxis):
         return [end - start for start, end in zip(starts, ends, strict=True)]
 
 
-@register_layer("Crop")
+@stock_layer("Crop")
 class Crop(Layer):
     """Cuts the axes from `axis` on to the second bottom's sizes, starting at `offset`."""
 
     bottom_count = (2, 2)
+    only_moves_values = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.axis: int = spec.crop_param.axis
@@ -126,9 +134,12 @@ class Crop(Layer):
         return list(zip(axes, starts, strict=True))
 
 
-@register_layer("Tile")
+@stock_layer("Tile")
 class Tile(Layer):
     """Repeats the whole of `axis`, `tiles` times."""
+
+    only_moves_values = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.axis: int = spec.tile_param.axis

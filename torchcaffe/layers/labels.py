@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ShapeError, UsageError
+from ..kernels.modes import can_read
 from ..shapes import Shape, canonical_axis, count, show
 
 
@@ -32,7 +33,7 @@ def read_indices(
     fits = (values > -1) & (whole >= 0) & (whole < limit)
     wrong = used & ~fits
     safe = torch.where(used & fits, whole, 0)
-    if not values.is_cpu or torch.compiler.is_compiling():
+    if not can_read(values):
         return Indices(safe, used, wrong.any())
     if wrong.any():
         way_out = "; fix the data, or set ignore_label or num_output" if noun == "label" else ""

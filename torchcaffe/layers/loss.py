@@ -6,7 +6,7 @@ from ..errors import ShapeError
 from ..formats.schema import Message, enum_name, optional
 from ..shapes import Shape, show
 from .base import Layer
-from .tracing import at_least
+from .helpers import at_least
 
 
 class Loss(Layer):

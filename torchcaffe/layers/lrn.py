@@ -1,21 +1,25 @@
 """Local response normalisation."""
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import DefinitionError
 from ..formats.schema import Message, enum_name
+from ..kernels.normalisation import channel_sums, inverse_power
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, require_axes
-from .base import Context, Layer
-from .registry import register_layer
-from .tracing import is_eager_on_cpu
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("LRN")
+@stock_layer("LRN")
 class LRN(Layer):
     """x * (k + alpha * mean of x² nearby)^-beta, across channels or within one."""
 
-    reads_inputs = True
+    reads_inputs = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         settings = spec.lrn_param
@@ -34,38 +38,32 @@ class LRN(Layer):
         return [x]
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        base = self._window_sum(x * x).mul_(self._weight()).add_(self.k)
+        base = self._window_sum(x * x) * self._weight() + self.k
         ctx.save(base)
-        return self._power(base).mul_(x)
+        return x * inverse_power(base, self.beta)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x, base = ctx.inputs[0], ctx.saved[0]
-        factor = self._power(base)
+        factor = inverse_power(base, self.beta)
         y = ctx.tops[0] if self._across else x * factor
-        spread = self._window_sum((y * g).div_(base))
-        return (factor * g).addcmul_(x, spread, value=-2 * self.beta * self._weight())
+        spread = self._window_sum(y * g / base)
+        return (factor * g).addcmul(x, spread, value=-2 * self.beta * self._weight())
+
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel:
+        return self._with_fewer_copies
+
+    def _with_fewer_copies(self, ctx: Context, x: Tensor) -> Tensor:
+        base = self._window_sum(x * x).mul_(self._weight()).add_(self.k)
+        ctx.save(base)
+        return inverse_power(base, self.beta).mul_(x)
+
+    def top_bound(self, largest: float) -> float:
+        return largest if self.k >= 1 and min(self.alpha, self.beta) > 0 else math.inf
 
     def _weight(self) -> float:
         return self.alpha / (self.local_size if self._across else self.local_size**2)
 
-    def _power(self, base: Tensor) -> Tensor:
-        if self.beta != 0.75:
-            return base.pow(-self.beta)
-        root = base.rsqrt()  # the usual beta needs only square roots, which are far faster
-        return root.sqrt().mul_(root)
-
     def _window_sum(self, x: Tensor) -> Tensor:
-        half, channels = self.local_size // 2, x.shape[1]
-        if not self._across:
-            return F.avg_pool2d(x, self.local_size, 1, half) * self.local_size**2
-        if is_eager_on_cpu(x):
-            total = x.clone()
-            for shift in range(1, min(half + 1, channels)):
-                total[:, shift:].add_(x[:, :-shift])
-                total[:, :-shift].add_(x[:, shift:])
-            return total
-        padded = F.pad(x, (0, 0, 0, 0, half, half))
-        total = padded.narrow(1, 0, channels).clone()
-        for start in range(1, self.local_size):
-            total += padded.narrow(1, start, channels)
-        return total
+        if self._across:
+            return channel_sums(x, self.local_size)
+        return F.avg_pool2d(x, self.local_size, 1, self.local_size // 2) * self.local_size**2

@@ -6,16 +6,17 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message, optional
 from ..shapes import Shape, canonical_axis, count, show, with_size
-from .base import Context, Layer, Tops
+from .base import Layer, Tops
+from .context import Context
 from .labels import class_layout, read_indices, require_label_count
-from .registry import register_layer
+from .registry import stock_layer
 
 
-@register_layer("ArgMax")
+@stock_layer("ArgMax")
 class ArgMax(Layer):
     """The `top_k` largest of each item, or along `axis`. Ties go to the highest index."""
 
-    refused_bottoms = constant_tops = (0,)
+    refused_bottoms = constant_tops = discrete_tops = (0,)
 
     def __init__(self, spec: Message) -> None:
         self.top_k: int = spec.argmax_param.top_k
@@ -49,7 +50,7 @@ class ArgMax(Layer):
         return (x.shape[axis] - 1 - indices).to(x.dtype), values
 
 
-@register_layer("Accuracy")
+@stock_layer("Accuracy")
 class Accuracy(Layer):
     """The share of labels among the `top_k` scores; a second top has it by class."""
 

@@ -4,11 +4,12 @@ from torch import Tensor
 
 from ..formats.schema import Message
 from ..shapes import Shape, legacy_shape
-from .base import Context, Layer
-from .registry import register_layer
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("MVN")
+@stock_layer("MVN")
 class MVN(Layer):
     """(x - mean) / (std + eps) for each item and channel, or each item. The top has 4 axes."""
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..errors import DefinitionError
 from ..formats.schema import Message
-from .base import Context, Layer
-from .registry import register_layer
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
 class _OfAffine(Layer):
@@ -29,7 +30,7 @@ class _OfAffine(Layer):
         return x + self.shift if self.shift else x
 
 
-@register_layer("Power")
+@stock_layer("Power")
 class Power(_OfAffine):
     """(shift + scale * x)^power."""
 
@@ -54,7 +55,7 @@ class Power(_OfAffine):
         return g * (self._slope * (base if self.power == 2 else ctx.tops[0] / base))
 
 
-@register_layer("Exp")
+@stock_layer("Exp")
 class Exp(_OfAffine):
     """base^(shift + scale * x)."""
 
@@ -71,7 +72,7 @@ class Exp(_OfAffine):
         return _times(g * ctx.tops[0], self._log_base * self.scale)
 
 
-@register_layer("Log")
+@stock_layer("Log")
 class Log(_OfAffine):
     """The logarithm of shift + scale * x, to `base`."""
 
@@ -90,7 +91,7 @@ class Log(_OfAffine):
         return g * (self.scale / self._log_base / self._affine(ctx.inputs[0]))
 
 
-@register_layer("AbsVal")
+@stock_layer("AbsVal")
 class AbsVal(Layer):
     """|x|. Not in place."""
 
@@ -104,11 +105,11 @@ class AbsVal(Layer):
         return g * ctx.inputs[0].sign()
 
 
-@register_layer("Threshold")
+@stock_layer("Threshold")
 class Threshold(Layer):
     """1 where x > `threshold`, else 0."""
 
-    refused_bottoms = constant_tops = (0,)
+    refused_bottoms = constant_tops = discrete_tops = (0,)
 
     def __init__(self, spec: Message) -> None:
         self.threshold: float = spec.threshold_param.threshold

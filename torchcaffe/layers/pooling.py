@@ -1,20 +1,28 @@
 """Pooling."""
 
+import math
+
 from torch import Tensor
 
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message, enum_name
+from ..kernels import pooling as kernels
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, require_axes, show
 from . import pooling_window as pool
-from .base import Context, Layer, Tops
+from .base import Layer, Tops
+from .context import Context
 from .convolution_geometry import refuse_nd_fields
 from .pooling_window import Pair, Window
-from .registry import register_layer
+from .registry import stock_layer
 
 
-@register_layer("Pooling")
+@stock_layer("Pooling")
 class Pooling(Layer):
     """MAX (with the mask top), AVE and STOCHASTIC; global; `round_mode` and `ceil_mode`."""
+
+    makes_new_top = True
+    constant_tops = (1,)
 
     def __init__(self, spec: Message) -> None:
         settings = spec.pooling_param
@@ -23,9 +31,13 @@ class Pooling(Layer):
         if self.pool == "STOCHASTIC" and self.window and any(self.window.pad):
             raise DefinitionError("STOCHASTIC pooling takes no padding")
         self.top_count = (1, 2 if self.pool == "MAX" else 1)
-        self.constant_tops = (1,)
         self.reads_tops = self._has_mask = len(spec.top) == 2
         self.reads_inputs = self.pool == "STOCHASTIC"
+        self.newer_than_1_0 = self.window is not None and not self.window.round_up
+        self.trusts_finite = self.pool == "MAX"
+        self.mixed_precision = (
+            "full" if self._has_mask else "any"
+        )  # a narrow type would round positions
 
     def reshape(self, x: Shape) -> list[Shape]:
         require_axes(x, 4)
@@ -56,6 +68,20 @@ class Pooling(Layer):
             return pool.route_back(g, ctx.tops[1].long(), ctx.shapes[0])
         return pool_backward(ctx, self.pool, g, self.window)
 
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel | None:
+        window = self.window
+        if self.pool != "MAX" or self._has_mask or not (window and window.is_native()):
+            return None
+        if ctx.finite:
+            return kernels.maxima(window)
+        save = Context.save if ctx.needs[0] else None
+        exact = self.forward
+        return kernels.hopeful_maxima(window, pool.lowest(x), exact, save) if x.is_cpu else None
+
+    def top_bound(self, largest: float) -> float:
+        is_tame = self.pool != "STOCHASTIC" and (self.window is None or self.window.is_native())
+        return largest if is_tame and not self._has_mask else math.inf
+
     def describe(self) -> dict[str, object]:
         if self.window is None:
             return {"pool": self.pool, "global_pooling": True}
@@ -71,7 +97,7 @@ def pool_forward(
     if method == "AVE":
         return pool.average(x, window), []
     if method == "MAX" and not ctx.needs[0]:
-        return pool.max_values(x, window), []
+        return pool.max_values(x if ctx.finite else pool.without_nan(x), window), []
     if method == "MAX":
         y, index = pool.max_with_index(x, window)
     elif ctx.training:

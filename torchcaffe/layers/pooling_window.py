@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ShapeError
-from ..shapes import Shape, show
-from .base import aten
-from .tracing import is_eager_on_cpu
+from ..kernels import pooling as kernels
+from ..shapes import Shape, count, show
+from .helpers import aten
 
 Pair = tuple[int, int]
 
@@ -67,13 +67,7 @@ class Window(NamedTuple):
 
 
 def max_values(x: Tensor, window: Window | None) -> Tensor:
-    """MAX pooling without indices. No window means the whole plane."""
-    if _may_try_native(x, window) and _are_all_winners(y := _max_values(x, window)):
-        return y
-    return _max_values(without_nan(x), window)
-
-
-def _max_values(x: Tensor, window: Window | None) -> Tensor:
+    """MAX pooling without indices, of values that hold no NaN. No window means the whole plane."""
     if window is None:
         return x.amax((2, 3), keepdim=True)
     if window.is_native():
@@ -83,10 +77,6 @@ def _max_values(x: Tensor, window: Window | None) -> Tensor:
 
 def max_with_index(x: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and the position of the first one; -1 if nothing beats -FLT_MAX."""
-    if _may_try_native(x, window):
-        y, index = _max_with_index(x, window)
-        if _are_all_winners(y):
-            return y, index
     y, index = _max_with_index(without_nan(x), window)
     return y, index.masked_fill(y == lowest(y), -1)
 
@@ -103,36 +93,17 @@ def _max_with_index(x: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
     return y, window.plane_index(index, x.shape[3])
 
 
-def _may_try_native(x: Tensor, window: Window | None) -> bool:
-    return is_eager_on_cpu(x) and x.numel() > 0 and (window is None or window.is_native())
-
-
-def _are_all_winners(y: Tensor) -> bool:
-    """Torch's maxima pass NaN on, so a look at the top saves a pass over the larger bottom."""
-    return float(y.amin()) > lowest(y)
-
-
 def max_backward(g: Tensor, index: Tensor, window: Window | None, shape: Shape) -> Tensor:
     """`route_back`, for the indices of `max_with_index`."""
-    if window is None or not _may_try_native(g, window) or int(index.amin()) < 0:
-        return route_back(g, index, shape)
-    kernel, stride, pad, round_up = window
-    x = _laid_out_like(index, shape, g.dtype)
-    return aten.max_pool2d_with_indices_backward(g, x, kernel, stride, pad, (1, 1), round_up, index)
+    diff = kernels.max_gradient(g, index, window, shape) if window and window.is_native() else None
+    return route_back(g, index, shape) if diff is None else diff
 
 
 def route_back(g: Tensor, index: Tensor, shape: Shape) -> Tensor:
     """Add each top diff at its position in the plane. Caffe writes before it for -1; we drop it."""
     g = g.masked_fill(index < 0, 0)
-    planes = g.new_zeros(shape).flatten(2)
-    return planes.scatter_add(2, index.clamp(min=0).flatten(2), g.flatten(2)).view(shape)
-
-
-def _laid_out_like(top: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """A stand-in for the bottom, from which torch's backward kernels take shape and layout."""
-    last = is_eager_on_cpu(top) and (top.stride(1) == 1 or top.shape[2:] == (1, 1))
-    layout = torch.channels_last if last else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device=top.device, memory_format=layout)
+    planes, rows = g.new_zeros(*shape[:2], count(shape[2:])), (*g.shape[:2], count(g.shape[2:]))
+    return planes.scatter_add(2, index.clamp(min=0).reshape(rows), g.reshape(rows)).view(shape)
 
 
 def average(x: Tensor, window: Window | None) -> Tensor:
@@ -150,7 +121,7 @@ def average_backward(g: Tensor, window: Window | None, shape: Shape) -> Tensor:
         return (g / (shape[2] * shape[3])).expand(shape)
     kernel, stride, pad, round_up = window
     if window.has_native_mean():
-        x = _laid_out_like(g, shape, g.dtype)
+        x = kernels.laid_out_like(g, shape, g.dtype)
         return aten.avg_pool2d_backward(g, x, kernel, stride, pad, round_up, True, None)
     x = g.new_empty(*shape[:2], *[pad[i] + shape[2 + i] + window.end_pad(i) for i in (0, 1)])
     g = g * _overhang_factor(g, window, shape)

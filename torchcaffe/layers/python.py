@@ -12,12 +12,12 @@ from ..blob import Blob
 from ..errors import ConversionError, DefinitionError, UnsupportedError, UsageError, did_you_mean
 from ..fillers import Filler
 from ..formats.schema import Message
+from ..kernels.modes import is_exporting
 from ..numpy_blob import NumpyBlob
 from ..shapes import Shape
-from .base import MANY, Context, Layer, Param
-from .function import LayerFunction
+from .base import MANY, Layer, Param
+from .context import Context
 from .registry import find_layer_type, find_variant
-from .tracing import is_exporting
 from .user_layer import BlobVec, FixedBlobVec, LayerPhase, UserLayer
 
 
@@ -42,7 +42,7 @@ class PythonLayer(Layer):
     """
 
     type = "Python"
-    function = LayerFunction
+    is_opaque = True
     bottom_count = top_count = (0, MANY)
     reads_inputs = reads_tops = reads_own_overwrite = shapes_depend_on_values = True
 

@@ -11,8 +11,10 @@ from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, count, show
 from . import lstm_cell
-from .base import Context, Diffs, Layer, Param, Tops, aten
-from .registry import register_layer
+from .base import Diffs, Layer, Param, Tops
+from .context import Context
+from .helpers import aten
+from .registry import stock_layer
 
 
 class _Recurrent(Layer):
@@ -138,7 +140,7 @@ class _Recurrent(Layer):
         return 2 * self._gate_count * (per_step + count(tops[0][1:]) * self._static_features)
 
 
-@register_layer("LSTM")
+@stock_layer("LSTM")
 class LSTM(_Recurrent):
     """Static input and `expose_hidden` (h, then c). State carries over between calls."""
 
@@ -174,7 +176,7 @@ class LSTM(_Recurrent):
         return torch.stack(diffs[::-1]), []
 
 
-@register_layer("RNN")
+@stock_layer("RNN")
 class RNN(_Recurrent):
     """h = tanh(gates), and the top is tanh(W_o h + b_o). Otherwise as LSTM."""
 
@@ -220,7 +222,7 @@ class RNN(_Recurrent):
         return super().flops(bottoms, tops) + 2 * count(tops[0]) * self.num_output
 
 
-@register_layer("LSTMUnit")
+@stock_layer("LSTMUnit")
 class LSTMUnit(Layer):
     """One LSTM step: c, raw gates and cont in; c and h out."""
 

@@ -4,11 +4,12 @@ from torch import Tensor
 
 from ..formats.schema import Message, enum_name
 from ..shapes import Shape, canonical_axis, count
-from .base import Context, Layer
-from .registry import register_layer
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("Reduction")
+@stock_layer("Reduction")
 class Reduction(Layer):
     """SUM, ASUM, SUMSQ or MEAN over every axis from `axis` on, times `coeff`."""
 

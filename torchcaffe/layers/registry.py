@@ -6,13 +6,14 @@ from typing import TypeVar
 from ..errors import UsageError
 from ..formats import schema
 from ..formats.schema import Message
-from .base import Layer
-from .function import LayerFunction
+from .base import Layer, Origin
+from .flags import check_flags
 
 _LayerClass = TypeVar("_LayerClass", bound=type[Layer])
+_Decorator = Callable[[_LayerClass], _LayerClass]
 
 _types: dict[str, type[Layer]] = {}
-_variants: list[tuple[Callable[[Message], bool], type[Layer]]] = []
+_variants: dict[str, list[tuple[Callable[[Message], bool], type[Layer]]]] = {}
 
 
 def register_layer(
@@ -20,7 +21,7 @@ def register_layer(
     *,
     blocks: Mapping[str, Mapping[str, object]] | None = None,
     replace: bool = False,
-) -> Callable[[_LayerClass], _LayerClass]:
+) -> _Decorator[_LayerClass]:
     """Class decorator that makes a Layer available as `type: "<name>"`.
 
     `blocks` declares settings that Caffe's schema lacks, by their defaults:
@@ -33,29 +34,45 @@ def register_layer(
         if not (isinstance(cls, type) and issubclass(cls, Layer)):
             raise UsageError(f"layer type {name!r} must be a subclass of torchcaffe.Layer")
         # A user's own type takes the place of a fork's, so that a new one of ours breaks nobody.
-        if name in _types and not (replace or is_from_fork(_types[name])):
+        if name in _types and not (replace or _types[name].comes_from == "fork"):
             raise UsageError(f"layer type {name!r} is already registered; pass replace=True")
-        for block, fields in (blocks or {}).items():
-            try:
+        try:
+            check_flags(cls)
+            for block, fields in (blocks or {}).items():
                 schema.add_block(block, fields)
-            except ValueError as error:
-                raise UsageError(f"layer type {name!r}: {error}") from None
-        _types[name] = _named(cls, name)
+        except (UsageError, ValueError) as error:
+            raise UsageError(f"layer type {name!r}: {error}") from None
+        if "type" not in vars(cls):
+            cls.type = name
+        _types[name] = cls
         return cls
 
     return register
 
 
-def register_variant(
-    name: str, applies: Callable[[Message], bool]
-) -> Callable[[_LayerClass], _LayerClass]:
-    """Class decorator for another meaning of `type: "<name>"`, in the layers that it applies to."""
+def stock_layer(name: str) -> _Decorator[_LayerClass]:
+    """Class decorator for a type of BVLC Caffe."""
+    return lambda cls: register_layer(name)(_ours(cls, "stock"))
+
+
+def fork_layer(
+    name: str, applies: Callable[[Message], bool] | None = None
+) -> _Decorator[_LayerClass]:
+    """Class decorator for a fork's type; or for another meaning of a name, where it `applies`."""
 
     def register(cls: _LayerClass) -> _LayerClass:
-        _variants.append((applies, _named(cls, name)))
+        if applies is None:
+            return register_layer(name)(_ours(cls, "fork"))
+        cls.type = name
+        _variants.setdefault(name, []).append((applies, _ours(cls, "fork")))
         return cls
 
     return register
+
+
+def _ours(cls: _LayerClass, origin: Origin) -> _LayerClass:
+    cls.comes_from, cls.takes_any_layout = origin, True
+    return cls
 
 
 def layer_types() -> dict[str, type[Layer]]:
@@ -68,31 +85,15 @@ def find_layer_type(name: str) -> type[Layer] | None:
 
 
 def layer_variants() -> list[type[Layer]]:
-    return [kind for _, kind in _variants]
+    return [kind for variants in _variants.values() for _, kind in variants]
 
 
 def find_variant(spec: Message) -> type[Layer] | None:
     """The class for a LayerParameter, if that is not the one which its type usually has."""
     if is_users_type(spec.type):
         return None
-    return next((k for applies, k in _variants if k.type == spec.type and applies(spec)), None)
+    return next((kind for applies, kind in _variants.get(spec.type, ()) if applies(spec)), None)
 
 
 def is_users_type(name: str) -> bool:
-    return name in _types and not is_built_in(_types[name])
-
-
-def is_built_in(kind: type[Layer]) -> bool:
-    return kind.__module__.startswith("torchcaffe.")
-
-
-def is_from_fork(kind: type[Layer]) -> bool:
-    return kind.__module__.startswith(f"{__package__}.forks.")
-
-
-def _named(cls: _LayerClass, name: str) -> _LayerClass:
-    cls.type, cls.takes_any_layout = name, is_built_in(cls)
-    if not is_built_in(cls):  # a user's forward may not keep what its base class promised
-        cls.makes_new_top = vars(cls).get("makes_new_top", False)
-    cls.function = type(cls.__name__, (LayerFunction,), {})
-    return cls
+    return name in _types and _types[name].comes_from == "user"

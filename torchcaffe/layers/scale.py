@@ -8,16 +8,20 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
+from ..kernels import elementwise
+from ..kernels.onednn import Kernel
 from ..shapes import Shape, canonical_axis, show
-from .base import Context, Diffs, Layer, Param, shape_from_axis
-from .registry import register_layer
+from .base import Diffs, Layer, Param
+from .context import Context
+from .helpers import shape_from_axis
+from .registry import stock_layer
 
 
 class _Broadcast(Layer):
     """Lines an operand up with the bottom, starting at `axis`. Size-1 axes do not stretch."""
 
     bottom_count = (1, 2)
-    makes_new_top = True
+    mixed_precision = "any"
 
     def _read(self, spec: Message, settings: Message) -> None:
         self._has_operand = len(spec.bottom) == 2
@@ -58,9 +62,16 @@ class _Broadcast(Layer):
     def _start(self, x: Shape, operand: Shape) -> int:
         return canonical_axis(self.axis, x) if len(operand) else 0
 
+    def _aligned_shape(self, operand: Shape, x: Shape) -> Shape:
+        return (*operand, *[1] * (len(x) - self._start(x, operand) - len(operand)))
+
     def _align(self, operand: Tensor, x: Shape) -> Tensor:
-        trailing = len(x) - self._start(x, operand.shape) - operand.dim()
-        return operand.reshape((*operand.shape, *[1] * trailing))
+        return operand.reshape(self._aligned_shape(operand.shape, x))
+
+    def _goes_by_channel(self) -> bool:
+        """Whether it has one learned value for all, or one for each channel."""
+        shape = self._learned_shape or ()
+        return not self._has_operand and (not shape or (self.axis == 1 and len(shape) == 1))
 
     def _sum_to(self, g: Tensor, operand: Shape) -> Tensor:
         start = self._start(g.shape, operand)
@@ -68,11 +79,11 @@ class _Broadcast(Layer):
         return g.sum(axes) if axes else g
 
 
-@register_layer("Scale")
+@stock_layer("Scale")
 class Scale(_Broadcast):
     """Multiplies by a learned factor or a second bottom, then adds an optional bias."""
 
-    reads_inputs = True
+    reads_inputs = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         settings = spec.scale_param
@@ -95,11 +106,17 @@ class Scale(_Broadcast):
         self, ctx: Context, x: Tensor, factor: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         factor = self._align(factor, x.shape)
-        if bias is None:
-            return x.mul_(factor) if 0 in ctx.spare else x * factor
-        if 0 in ctx.spare:
-            return torch.addcmul(self._align(bias, x.shape), x, factor, out=x)
-        return torch.addcmul(self._align(bias, x.shape), x, factor)
+        return x * factor if bias is None else self._align(bias, x.shape).addcmul(x, factor)
+
+    def kernel(self, ctx: Context, x: Tensor, factor: Tensor, *bias: Tensor) -> Kernel | None:
+        if 0 not in ctx.spare or x.dtype != factor.dtype:
+            return None
+        return elementwise.scaling_in_place(self._aligned_shape(factor.shape, x.shape))
+
+    def affine(self, training: bool, *params: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not self._goes_by_channel():
+            return None
+        return params[0], params[1] if self.bias_term else torch.zeros_like(params[0])
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         x, factor = ctx.inputs[:2]
@@ -110,9 +127,11 @@ class Scale(_Broadcast):
         )
 
 
-@register_layer("Bias")
+@stock_layer("Bias")
 class Bias(_Broadcast):
     """Adds a learned bias or a second bottom."""
+
+    makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         self._read(spec, spec.bias_param)
@@ -123,6 +142,9 @@ class Bias(_Broadcast):
 
     def forward(self, ctx: Context, x: Tensor, bias: Tensor) -> Tensor:
         return x + self._align(bias, x.shape)
+
+    def affine(self, training: bool, *params: Tensor) -> tuple[Tensor, Tensor] | None:
+        return (torch.ones_like(params[0]), params[0]) if self._goes_by_channel() else None
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return g, self._sum_to(g, ctx.shapes[1]) if ctx.needs[1] else None

@@ -5,12 +5,13 @@ from torch import Tensor
 from ..errors import ShapeError
 from ..formats.schema import Message
 from ..shapes import Shape, count, show
-from .base import MANY, Context, Diffs, Layer, Tops
+from .base import MANY, Diffs, Layer, Tops
+from .context import Context
 from .labels import read_indices
-from .registry import register_layer
+from .registry import stock_layer
 
 
-@register_layer("Filter")
+@stock_layer("Filter")
 class Filter(Layer):
     """Keeps the items whose selector, the last bottom, is not 0."""
 
@@ -45,7 +46,7 @@ class Filter(Layer):
         ]
 
 
-@register_layer("BatchReindex")
+@stock_layer("BatchReindex")
 class BatchReindex(Layer):
     """Takes the items that the second bottom lists, in its order."""
 
@@ -66,7 +67,7 @@ class BatchReindex(Layer):
         return g.new_zeros(ctx.shapes[0]).index_add(0, ctx.saved[0], g), None
 
 
-@register_layer("Silence")
+@stock_layer("Silence")
 class Silence(Layer):
     """Keeps its bottoms from being outputs, and zeroes their diffs."""
 

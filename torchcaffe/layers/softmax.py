@@ -3,16 +3,18 @@
 from torch import Tensor
 
 from ..formats.schema import Message
+from ..kernels.normalisation import softmax_gradient
 from ..shapes import Shape, canonical_axis
-from .base import Context, Layer, aten
-from .registry import register_layer
+from .base import Layer
+from .context import Context
+from .registry import stock_layer
 
 
-@register_layer("Softmax")
+@stock_layer("Softmax")
 class Softmax(Layer):
     """Over `axis`, which is 1 at any rank."""
 
-    reads_tops = True
+    reads_tops = makes_new_top = True
     writes_all_diffs = True
 
     def __init__(self, spec: Message) -> None:
@@ -26,4 +28,7 @@ class Softmax(Layer):
         return x.softmax(self.axis)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
-        return aten._softmax_backward_data(g, ctx.tops[0], self.axis, g.dtype)
+        return softmax_gradient(g, ctx.tops[0], self.axis)
+
+    def top_bound(self, largest: float) -> float:
+        return largest + 1

@@ -9,13 +9,14 @@ from ..errors import DefinitionError, ShapeError
 from ..fillers import Filler
 from ..formats.schema import Message
 from ..shapes import Shape, legacy_shape, show
-from .base import MANY, Context, Layer, Param, Source
-from .registry import register_layer
+from .base import MANY, Layer, Param, Source
+from .context import Context
+from .registry import stock_layer
 
 _Item = TypeVar("_Item")
 
 
-@register_layer("Input")
+@stock_layer("Input")
 class Input(Source):
     """The net's inputs. Top-level `input` fields become one."""
 
@@ -27,7 +28,7 @@ class Input(Source):
         return self._shapes
 
 
-@register_layer("DummyData")
+@stock_layer("DummyData")
 class DummyData(Source):
     """Tops from fillers. Constant ones are filled once, the others on every forward."""
 
@@ -64,7 +65,7 @@ class DataStandIn(Source):
         return self._shapes
 
 
-@register_layer("HDF5Output")
+@stock_layer("HDF5Output")
 class HDF5OutputStandIn(Layer):
     """Writes its first two bottoms to a file, in a Net. The module writes nothing."""
 
@@ -89,7 +90,7 @@ class HDF5OutputStandIn(Layer):
         return None
 
 
-@register_layer("Parameter")
+@stock_layer("Parameter")
 class Parameter(Layer):
     """Offers a learned blob as its top."""
 
@@ -106,7 +107,7 @@ class Parameter(Layer):
         return [self.shape]
 
     def forward(self, ctx: Context, weight: Tensor) -> Tensor:
-        return weight
+        return weight.clone()  # nobody may write into the parameter through its top
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         # Caffe shares this diff too, so that a reader overwrites it. Ours accumulates.

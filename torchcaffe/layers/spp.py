@@ -6,13 +6,14 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message, enum_name
 from ..shapes import Shape, count, require_axes, show
-from .base import Context, Layer
+from .base import Layer
+from .context import Context
 from .pooling import pool_backward, pool_forward
 from .pooling_window import Window
-from .registry import register_layer
+from .registry import stock_layer
 
 
-@register_layer("SPP")
+@stock_layer("SPP")
 class SPP(Layer):
     """Ordinary (not adaptive) pooling into 1, 2x2, 4x4, ... bins, flattened and joined."""
 

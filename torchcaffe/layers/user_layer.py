@@ -77,6 +77,22 @@ class UserLayer(FixedAttributes):
         return _with_views_marked(vars(self), memories)
 
 
+def own_state(layer: UserLayer) -> dict[str, Any]:
+    """What the user's code has put on the object, but for blobs and views, which `setup` makes."""
+    wiring = ("blobs", "_wired_blobs", "phase")
+    return {
+        name: value
+        for name, value in layer.__getstate__().items()
+        if name not in wiring and not _holds_blobs(value)
+    }
+
+
+def _holds_blobs(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_blobs, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _View | NumpyBlob)
+
+
 @dataclass
 class _View:
     """Turns into an array in that memory when it is copied or unpickled."""

@@ -5,20 +5,23 @@ from torch import Tensor
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message
 from ..shapes import Shape, canonical_axis, count, show
-from .base import MANY, Context, Layer, Tops
-from .registry import register_layer
+from .base import MANY, Layer, Tops
+from .context import Context
+from .registry import stock_layer
 
 
 class _View(Layer):
     shares_data = True
     allows_in_place = False
+    mixed_precision = "any"
 
 
-@register_layer("Split")
+@stock_layer("Split")
 class Split(_View):
     """Hands one blob to several readers, and sums their diffs. Inserted wherever needed."""
 
     top_count = (1, MANY)
+    only_moves_values = True
 
     def __init__(self, spec: Message) -> None:
         self._copies = len(spec.top)
@@ -32,12 +35,16 @@ class Split(_View):
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Tensor:
         return sum(top_diffs[1:], top_diffs[0])
 
+    def passes_through(self, training: bool) -> bool:
+        return True
 
-@register_layer("Flatten")
+
+@stock_layer("Flatten")
 class Flatten(_View):
     """Joins the axes from `axis` to `end_axis`, inclusive."""
 
     shares_diff = "from backward"
+    only_moves_values = True
 
     def __init__(self, spec: Message) -> None:
         self.axis: int = spec.flatten_param.axis
@@ -53,11 +60,12 @@ class Flatten(_View):
         return x.reshape(self.reshape(x.shape)[0])
 
 
-@register_layer("Reshape")
+@stock_layer("Reshape")
 class Reshape(_View):
     """Replaces `num_axes` axes from `axis` on. A size of 0 is copied; -1 is inferred."""
 
     shares_diff = "from reshape"
+    only_moves_values = True
 
     def __init__(self, spec: Message) -> None:
         self.shape: Shape = tuple(spec.reshape_param.shape.dim)

@@ -1,6 +1,7 @@
 """PyTorch's driver: an nn.Module under autograd."""
 
 from .layer import LayerModule
-from .model import CaffeModule, load
+from .loading import load
+from .model import CaffeModule
 
 __all__ = ["CaffeModule", "LayerModule", "load"]

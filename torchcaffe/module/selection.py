@@ -61,7 +61,7 @@ class Selection:
             stages=self.stages,
             input_shapes=self.input_shapes,
             stored_shapes=stored_shapes,
-            make_layer=self._make_layer,
+            make_layer=self.layer_for,
         )
         # Named before pruning, so that `outputs` does not change the keys.
         keys = module_keys([node for node in graph.nodes if not (node.inserted or node.is_input)])
@@ -69,7 +69,7 @@ class Selection:
             return _with_unnamed_losses(graph), keys
         return prune(graph, self.outputs), keys
 
-    def _make_layer(self, spec: Message) -> Layer | None:
+    def layer_for(self, spec: Message) -> Layer | None:
         made = self.make_layer(spec) if self.make_layer else None
         if made is None and self.allow_python:
             return python_layer(spec, True, self.input_shapes)

@@ -10,8 +10,10 @@ from ..errors import ShapeError, UsageError
 from ..fixed import FixedList
 from ..graph import Node
 from ..graph.backward import BackwardPlan
+from ..kernels.modes import is_observed
 from ..layers import Context, Source
-from ..layers.base import as_tuple
+from ..layers.calling import Caller, Prepared, Situation
+from ..layers.helpers import as_tuple
 from ..memory import Memory
 from ..shapes import Shape, check_blob_shape, count, show
 
@@ -32,8 +34,8 @@ class NetLayer:
         self.needs_backward = plan.runs
         self._node, self._plan, self._layer = node, plan, node.layer
         self._bottoms, self._tops, self._inputs = bottoms, tops, [*bottoms, *blobs]
+        self._needs = tuple(self._diffs_to_write())
         self._set_training(training)
-        self._needs = self._diffs_to_write()
         self._keeps_bottoms = () if self._layer.reads_own_overwrite else node.in_place
         keeps_first = plan.runs and self._layer.reads_inputs and 0 in self._keeps_bottoms
         self._may_overwrite = 0 in node.in_place and not keeps_first
@@ -41,6 +43,7 @@ class NetLayer:
         self._shapes = [*node.bottom_shapes, *(spec.shape for spec in node.param_specs)]
         self._top_shapes = node.top_shapes
         self._state: Sequence[Tensor] = ()
+        self._caller = Caller(self._layer, len(bottoms))
         self._last_call: Context | None = None
         self._last_top_shapes = self._top_shapes
         self._kept: dict[int, Tensor] = {}
@@ -58,17 +61,11 @@ class NetLayer:
 
     def _mix_precision(self, dtype: torch.dtype) -> None:
         """Compute in that type if this layer is one matrix product. Its blobs keep theirs."""
-        node = self._node
-        if (
-            self._layer.flops(node.bottom_shapes, node.top_shapes)
-            and not self._layer.unrolls_axis_0
-        ):
+        if self._layer.mixed_precision == "narrow":
             self._product_dtype = dtype
 
     def _operands(self, memories: list[Memory], shapes: Sequence[Shape]) -> list[Tensor]:
-        tensors = [memory.read(shape) for memory, shape in zip(memories, shapes, strict=True)]
-        if not self._layer.takes_any_layout:
-            tensors = [x.contiguous() for x in tensors]
+        tensors = list(map(Memory.read, memories, shapes))
         return [x.to(self._product_dtype) for x in tensors] if self._product_dtype else tensors
 
     def _diffs_to_write(self) -> list[bool]:
@@ -159,13 +156,12 @@ class NetLayer:
             top._data.write(values)
 
     def _compute(self) -> None:
-        layer = self._layer
-        ctx = Context(self._training, self._needs, self._shapes, self._state)
-        memories = [blob._data for blob in self._inputs]
-        if self._may_overwrite and memories[0].spare:
-            ctx.spare = (0,)
+        layer, memories = self._layer, [blob._data for blob in self._inputs]
+        spare = (0,) if self._may_overwrite and memories[0].spare else ()
         inputs = self._operands(memories, self._shapes)
-        results = as_tuple(layer.forward(ctx, *inputs))
+        situation = Situation(self._training, self._needs, spare, False, not is_observed())
+        prepared = self._caller.prepared(inputs, situation)
+        results, ctx = prepared.forward(inputs, self._state)
         kept = self._keeps_bottoms if layer.reads_inputs and self._plan.runs else ()
         if kept or ctx.private or not layer.makes_new_top:
             live = _addresses(memories, inputs)
@@ -177,13 +173,10 @@ class NetLayer:
         for top, result in zip(self._tops, results, strict=True):
             if layer.shapes_depend_on_values:
                 top.reshape(result.shape)
-            elif result.shape != top.shape:
-                raise ShapeError(
-                    f"its reshape gave {show(top.shape)}, but its forward {show(result.shape)}"
-                )
             top._data.write(result, layer.makes_new_top)
         self._last_call = ctx
-        self._last_top_shapes = [top.shape for top in self._tops]
+        if layer.shapes_depend_on_values:
+            self._last_top_shapes = [top.shape for top in self._tops]
 
     def _backward(self) -> None:
         for index in self._layer.refused_bottoms:
@@ -199,14 +192,15 @@ class NetLayer:
 
     def _differentiate(self) -> Sequence[Tensor | None]:
         layer, shapes, top_shapes = self._layer, self._shapes, self._last_top_shapes
-        ctx = self._last_call or Context(self._training, self._needs, shapes)
         now = [blob.count() for blob in (*self._inputs, *self._tops)]
         if now != [count(shape) for shape in (*shapes, *top_shapes)]:
             raise UsageError("its blobs were reshaped after forward; run forward again first")
         if top_shapes and not any(map(count, top_shapes)):
             return [torch.zeros_like(blob.data) for blob in self._inputs]
-        if list(ctx.shapes) != shapes:
-            ctx = Context(self._training, self._needs, shapes)
+        prepared = Prepared(layer, Situation(self._training, self._needs), shapes, None)
+        ctx = prepared.context()
+        if self._last_call and self._last_call.shapes == shapes:
+            ctx.training, ctx.private = self._last_call.training, self._last_call.private
 
         top_diffs = self._operands([top._diff for top in self._tops], top_shapes)
         if layer.reads_inputs:
@@ -214,22 +208,18 @@ class NetLayer:
             ctx.inputs = [self._kept.get(index, tensor) for index, tensor in enumerate(inputs)]
         if layer.reads_tops:
             ctx.tops = self._operands([top._data for top in self._tops], top_shapes)
-        diffs = as_tuple(layer.backward(ctx, *top_diffs))
         live = _addresses([top._diff for top in self._tops], top_diffs)
-        live |= _addresses([blob._data for blob in self._inputs], ctx.inputs)
-        live |= _addresses([top._data for top in self._tops], ctx.tops)
-        ctx.inputs = ctx.tops = ()
+        if layer.reads_inputs:
+            live |= _addresses([blob._data for blob in self._inputs], ctx.inputs)
+        if layer.reads_tops:
+            live |= _addresses([top._data for top in self._tops], ctx.tops)
+        diffs = prepared.backward(ctx, top_diffs)
         return [None if diff is None else _detached(diff, live) for diff in diffs]
 
     def _store_diffs(self, diffs: Sequence[Tensor | None]) -> None:
         for index, diff in enumerate(diffs):
             if diff is None or not self._needs[index]:
                 continue
-            if diff.shape != self._shapes[index]:
-                raise ShapeError(
-                    f"its backward gave {show(diff.shape)} for an input of shape "
-                    f"{show(self._shapes[index])}"
-                )
             if index < len(self._bottoms):
                 self._inputs[index]._diff.write(diff)
             elif self._layer.overwrites_param_diffs:

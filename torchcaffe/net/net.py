@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..allocator import SizeWatch
 from ..blob import Blob, to_tensor
+from ..collector import paused_collection
 from ..data.feed import Feed, Reader
 from ..data.hdf5_layers import hdf5_inputs
 from ..data.memory_layer import MemoryData
@@ -60,6 +61,7 @@ class Net(FixedAttributes):
 
     _fixed = ("blobs", "params", "learnable_params", "layers", "phase", "device", "dtype")
 
+    @paused_collection()
     def __init__(
         self,
         prototxt: DefinitionLike,

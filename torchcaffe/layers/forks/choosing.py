@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ...errors import ConversionError
-from ..base import Context, Diffs, Layer, Tops
-from ..tracing import is_exporting
+from ...kernels.modes import is_exporting
+from ..base import Diffs, Layer, Tops
+from ..context import Context
 
 
 class ChoosesBoxes(Layer):

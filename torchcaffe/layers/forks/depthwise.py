@@ -5,12 +5,13 @@ from collections.abc import Mapping
 
 from ...formats.schema import Message
 from ...shapes import Shape, require_axes
-from ..base import Param, differ_only_in_ones
+from ..base import Param
 from ..convolution import Convolution
-from ..registry import register_layer
+from ..helpers import differ_only_in_ones
+from ..registry import fork_layer
 
 
-@register_layer("ConvolutionDepthwise")
+@fork_layer("ConvolutionDepthwise")
 class ConvolutionDepthwise(Convolution):
     """One filter for each channel, whatever `num_output` and `group` say."""
 
@@ -40,7 +41,7 @@ class ConvolutionDepthwise(Convolution):
         return f"as in its fork, it has {self.channels} outputs, whatever num_output says"
 
 
-@register_layer("DepthwiseConvolution")
+@fork_layer("DepthwiseConvolution")
 class DepthwiseConvolution(Convolution):
     """Convolution under another name. Its files set `group` to the number of channels."""
 

@@ -5,15 +5,16 @@ from torch import Tensor
 
 from ...errors import DefinitionError
 from ...formats.schema import Message
-from ..base import Context, Layer
-from ..registry import register_variant
+from ..base import Layer
+from ..context import Context
+from ..registry import fork_layer
 
 
 def _has_fork_settings(spec: Message) -> bool:
     return bool(spec.dropout_param.sample_weights_test or not spec.dropout_param.scale_train)
 
 
-@register_variant("Dropout", _has_fork_settings)
+@fork_layer("Dropout", _has_fork_settings)
 class ForkDropout(Layer):
     """`scale_train: false` scales in TEST instead; `sample_weights_test` drops in TEST too."""
 
@@ -38,6 +39,9 @@ class ForkDropout(Layer):
         if not self._drops(ctx):
             return g * (1 - self.dropout_ratio)
         return g * ctx.saved[0] / (1 - self.dropout_ratio) if self.scale_train else g * ctx.saved[0]
+
+    def keeps_signs(self) -> bool:
+        return True
 
     def _drops(self, ctx: Context) -> bool:
         return ctx.training or self.sample_weights_test

@@ -9,15 +9,17 @@ from ...errors import DefinitionError, ShapeError, UnsupportedError
 from ...fillers import Filler
 from ...formats.schema import Message, enum_name
 from ...shapes import Shape, canonical_axis, count, legacy_shape, show, with_size
-from ..base import Context, Diffs, Layer, Param, Tops, differ_only_in_ones, shape_from_axis
+from ..base import Diffs, Layer, Param, Tops
+from ..context import Context
+from ..helpers import differ_only_in_ones, shape_from_axis
 from ..labels import read_indices, require_label_count
 from ..loss import Loss
-from ..registry import register_layer, register_variant
+from ..registry import fork_layer
 
 _EPS = 1e-6
 
 
-@register_layer("CenterLoss")
+@fork_layer("CenterLoss")
 class CenterLoss(Loss):
     """sum(|x - the centre of its class|²) / 2N, with a learned centre for each class."""
 
@@ -72,7 +74,7 @@ def _has_no_blob(spec: Message) -> bool:
     return spec.HasField("normalize_param") or not is_ssds
 
 
-@register_variant("Normalize", _has_no_blob)
+@fork_layer("Normalize", _has_no_blob)
 class UnitNorm(Layer):
     """happynear's, without a blob: divides by the L2 or L1 norm over the channels."""
 

@@ -6,15 +6,16 @@ from torch import Tensor
 from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ...shapes import Shape, count, show
-from ..base import Context, Diffs, Layer
+from ..base import Diffs, Layer
+from ..context import Context
 from ..loss import NormalisedLoss
 from ..pooling_window import lowest, without_nan
-from ..registry import register_layer
+from ..registry import fork_layer
 from .range_max import Span, rectangle_maxima
 from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
 
 
-@register_layer("ROIPooling")
+@fork_layer("ROIPooling")
 class ROIPooling(Layer):
     """The maximum of each of `pooled_h` by `pooled_w` bins in every region; 0 in an empty bin."""
 
@@ -69,7 +70,7 @@ def is_faster_rcnns(spec: Message) -> bool:
     return len(spec.bottom) == 4 or bool(spec.HasField("smooth_l1_loss_param"))
 
 
-@register_layer("SmoothL1Loss")
+@fork_layer("SmoothL1Loss")
 class SmoothL1Loss(NormalisedLoss):
     """Quadratic within 1/`sigma`² and linear beyond, with optional inside and outside weights."""
 

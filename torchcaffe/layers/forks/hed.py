@@ -7,13 +7,13 @@ from torch import Tensor
 from ...errors import DefinitionError
 from ...formats.schema import Message, enum_name, given
 from ...shapes import Shape, count
-from ..base import Context
+from ..context import Context
 from ..labels import require_label_count
 from ..loss import Loss
-from ..registry import register_variant
+from ..registry import fork_layer
 
 
-@register_variant("SigmoidCrossEntropyLoss", lambda spec: spec.loss_param.HasField("balance"))
+@fork_layer("SigmoidCrossEntropyLoss", lambda spec: spec.loss_param.HasField("balance"))
 class BalancedLoss(Loss):
     """HED's: in each image, the labels 0 and 1 are each weighted by the other's share."""
 

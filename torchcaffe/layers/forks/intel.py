@@ -5,11 +5,12 @@ from torch import Tensor
 from ...fillers import Filler
 from ...formats.schema import Message, enum_name, given
 from ...shapes import Shape
-from ..base import Context, Diffs, Param
-from ..batch_norm import SummedStatistics, statistics
-from ..registry import register_variant
-from ..tracing import at_least
-from .affine_norm import AffineNorm, channels_of
+from ..base import Diffs, Param
+from ..batch_norm import SummedStatistics, normalising, statistics
+from ..context import Context
+from ..helpers import at_least
+from ..registry import fork_layer
+from .affine_norm import AffineNorm, channels_of, then_scaled
 
 INTEL_FIELDS = ("use_weight_bias", "bias_term", "filler")
 
@@ -32,9 +33,11 @@ def _applies(spec: Message) -> bool:
     return bool(asks and settings.use_weight_bias and is_intels(spec))
 
 
-@register_variant("BatchNorm", _applies)
+@fork_layer("BatchNorm", _applies)
 class IntelBatchNorm(SummedStatistics, AffineNorm):
     """Intel's: BVLC's three blobs, then a scale and, with `bias_term`, a bias."""
+
+    makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         super().__init__(spec)
@@ -67,3 +70,8 @@ class IntelBatchNorm(SummedStatistics, AffineNorm):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return self._diffs(ctx, g, from_batch=not self.uses_stored(ctx.training), scale_at=4)
+
+    def affine(self, training: bool, *params: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not self.uses_stored(training):
+            return None
+        return then_scaled(normalising(*statistics(*params[:3]), self.eps), *params[3:])

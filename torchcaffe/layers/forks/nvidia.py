@@ -11,9 +11,11 @@ from ...fillers import Filler
 from ...formats import StoredBlob
 from ...formats.schema import Message, enum_name, given, optional
 from ...shapes import Shape
-from ..base import Context, Diffs, Param
-from ..registry import register_variant
-from .affine_norm import AffineNorm, channels_of
+from ..base import Diffs, Param
+from ..batch_norm import normalising
+from ..context import Context
+from ..registry import fork_layer
+from .affine_norm import AffineNorm, channels_of, then_scaled
 from .intel import INTEL_FIELDS, is_intels
 
 _LEAST_EPS = 1e-5
@@ -41,9 +43,11 @@ def has_unit_factor(stored: Mapping[int, StoredBlob]) -> bool:
     return 2 in stored and stored[2].data.size == 1 and bool(stored[2].data.flat[0] == 1)
 
 
-@register_variant("BatchNorm", _applies)
+@fork_layer("BatchNorm", _applies)
 class NvidiaBatchNorm(AffineNorm):
     """NVCaffe's five blobs, in either order: plain statistics, then a scale and a bias."""
+
+    normalises_batches = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
         settings = spec.batch_norm_param
@@ -102,3 +106,8 @@ class NvidiaBatchNorm(AffineNorm):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return self._diffs(ctx, g, from_batch=ctx.training, scale_at=4)
+
+    def affine(
+        self, training: bool, mean: Tensor, variance: Tensor, _: Tensor, *affine: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        return None if training else then_scaled(normalising(mean, variance, self.eps), *affine)

@@ -12,14 +12,14 @@ from ...errors import DefinitionError, ShapeError, UnsupportedError
 from ...formats.schema import Message, enum_name
 from ...shapes import Shape, count, require_axes, show
 from ..base import Tops
-from ..registry import register_layer, register_variant
+from ..registry import fork_layer
 from .choosing import ChoosesBoxes
 from .nms import suppress
 
 _Box = tuple[float, float, float, float]
 
 
-@register_layer("Proposal")
+@fork_layer("Proposal")
 class Proposal(ChoosesBoxes):
     """Moves anchors by their deltas, and keeps the best that do not overlap. For one image."""
 
@@ -90,7 +90,7 @@ def is_proposal_layer(spec: Message) -> bool:
     return (settings.module, settings.layer) == ("rpn.proposal_layer", "ProposalLayer")
 
 
-@register_variant("Python", is_proposal_layer)
+@fork_layer("Python", is_proposal_layer)
 class PythonProposal(Proposal):
     """Faster R-CNN's `rpn.proposal_layer`, with its defaults, unless the project's own may run."""
 

@@ -10,16 +10,22 @@ from ...fillers import Filler
 from ...formats import StoredBlob
 from ...formats.schema import Message, given
 from ...shapes import Shape, require_axes, show
-from ..base import Context, Diffs, Layer, Param, aten
-from ..registry import register_layer
-from .affine_norm import AffineNorm, centre, channels_of
+from ..base import Diffs, Layer, Param
+from ..batch_norm import normalising
+from ..context import Context
+from ..helpers import aten
+from ..registry import fork_layer
+from .affine_norm import AffineNorm, channels_of, then_scaled
 
 BN_FIELDS = ("slope_filler", "bias_filler", "momentum", "eps", "frozen", "inverse_std")
 
 
-@register_layer("BN")
+@fork_layer("BN")
 class BN(AffineNorm):
     """yjxiong's and PSPNet's four blobs: a scale, a shift and moving statistics; `frozen`."""
+
+    normalises_batches = makes_new_top = True
+    kept_in_pickles = ("_saves_rows",)
 
     # The forks' loaders want their own shape: (1, C) in yjxiong's, (1, C, 1, 1) in PSPNet's.
     _saves_rows = False
@@ -52,9 +58,9 @@ class BN(AffineNorm):
             self._saves_rows = stored[0].fits(row) and not stored[0].fits(column)
         return stored
 
-    def saved_shape(self) -> Shape:
+    def saved_shape(self, shape: Shape) -> Shape:
         """That of the fork which wrote the last weights that it was given."""
-        return (1, self.channels) if self._saves_rows else (1, self.channels, 1, 1)
+        return (1, self.channels) if self._saves_rows else shape
 
     def forward(
         self, ctx: Context, x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, spread: Tensor
@@ -64,7 +70,7 @@ class BN(AffineNorm):
             ctx.new_state = (mean, (variance + self.eps).rsqrt() if self.inverse_std else variance)
             return y
         if self.inverse_std:
-            return self._scaled(ctx, centre(x, mean), spread, scale, shift)
+            return self._scaled(ctx, x, mean, spread, scale, shift)
         return self._with_stored(ctx, x, mean, spread, self.eps, scale, shift)
 
     def keep_state(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -75,11 +81,21 @@ class BN(AffineNorm):
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return self._diffs(ctx, g, from_batch=self._uses_batch(ctx), scale_at=1)
 
+    def affine(
+        self, training: bool, scale: Tensor, shift: Tensor, mean: Tensor, spread: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        if training and not self.frozen:
+            return None
+        terms = (
+            (spread, -mean * spread) if self.inverse_std else normalising(mean, spread, self.eps)
+        )
+        return then_scaled(terms, scale, shift)
+
     def _uses_batch(self, ctx: Context) -> bool:
         return ctx.training and not self.frozen
 
 
-@register_layer("Interp")
+@fork_layer("Interp")
 class Interp(Layer):
     """Bilinear resizing with aligned corners, to a size or by `shrink_factor` and `zoom_factor`."""
 

@@ -6,7 +6,7 @@ Any rectangle is the union of four such blocks, one at each corner, so it takes 
 import torch
 from torch import Tensor
 
-from ..tracing import is_exporting
+from ...kernels.modes import can_read, is_exporting
 
 # An export with a free size has this many, and gives NaN for a side of over 256 cells.
 _FREE_LEVELS = 8
@@ -62,7 +62,7 @@ def _levels(span: Span, length: int) -> int:
     if _is_free(length):
         return _FREE_LEVELS
     # Only eager code on the CPU can look at the values without waiting or breaking a graph.
-    if span[0].is_cpu and not torch.compiler.is_compiling() and span[0].numel():
+    if can_read(span[0]) and span[0].numel():
         length = int((span[1] - span[0]).max())
     levels = 1
     while 2**levels < length:

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
+from ...kernels.modes import can_read
 from ...shapes import Shape, show
-from ..base import Context, Diffs, Layer
-from ..registry import register_layer
-from ..tracing import is_eager_on_cpu
+from ..base import Diffs, Layer
+from ..context import Context
+from ..registry import fork_layer
 from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
 
 
-@register_layer("PSROIPooling")
+@fork_layer("PSROIPooling")
 class PSROIPooling(Layer):
     """The mean of each of `group_size`² bins in every region, each bin from its own channels."""
 
@@ -46,9 +47,9 @@ class PSROIPooling(Layer):
         rows = self._weights(y1, y2, height, x)[:, :, None] * own[:, None, :, None]
         rows = rows.flatten(2).transpose(0, 1)  # (bin row, R, N * H)
         columns = self._weights(x1, x2, width, x).transpose(0, 1)  # (bin column, R, W)
-        ctx.save(rows, columns)
+        ctx.save(rows, columns, constant=True)
 
-        if is_eager_on_cpu(x) and x.sum().isfinite():
+        if can_read(x) and x.sum().isfinite():
             y = self._means(x, rows, columns)
         else:  # a weight of 0 would carry a NaN or an infinity into bins that do not hold it
             y = self._means(x.nan_to_num(0, 0, 0), rows, columns)

@@ -7,9 +7,10 @@ from ...errors import DefinitionError, UsageError, quoted
 from ...fillers import Filler
 from ...formats.schema import Message, enum_name, given
 from ...shapes import Shape, count, legacy_shape, require_axes, require_same
-from ..base import Context, Diffs, Layer, Param, Tops
+from ..base import Diffs, Layer, Param, Tops
+from ..context import Context
 from ..labels import Indices, read_indices
-from ..registry import register_variant
+from ..registry import fork_layer
 from .affine_norm import AffineNorm, channels_of
 from .pspnet import BN_FIELDS
 
@@ -17,7 +18,7 @@ SEGNET_BN_FIELDS = ("bn_mode", "scale_filler", "shift_filler")
 _EPS = 1e-9
 
 
-@register_variant("BN", lambda spec: bool(given(spec.bn_param, *SEGNET_BN_FIELDS)))
+@fork_layer("BN", lambda spec: bool(given(spec.bn_param, *SEGNET_BN_FIELDS)))
 class SegNetBN(AffineNorm):
     """SegNet's two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
 
@@ -46,8 +47,9 @@ class SegNetBN(AffineNorm):
     def forward(self, ctx: Context, x: Tensor, scale: Tensor, shift: Tensor) -> Tops:
         x = x.reshape(legacy_shape(x.shape))
         if self.bn_mode == "INFERENCE":
-            centred = x.to(scale.dtype, copy=any(ctx.needs))
-            return self._scaled(ctx, centred, torch.ones_like(scale), scale, shift)
+            return self._scaled(
+                ctx, x, torch.zeros_like(scale), torch.ones_like(scale), scale, shift
+            )
         y, *moments = self._with_batch(ctx, x, _EPS, scale, shift)  # in TEST too
         return [y, *(moment.view_as(scale) for moment in moments[: self._statistics])]
 
@@ -55,7 +57,7 @@ class SegNetBN(AffineNorm):
         return self._diffs(ctx, g, from_batch=self.bn_mode == "LEARN", scale_at=1)
 
 
-@register_variant("Upsample", lambda spec: len(spec.bottom) > 1)
+@fork_layer("Upsample", lambda spec: len(spec.bottom) > 1)
 class Unpool(Layer):
     """SegNet's, with two bottoms: puts each value back where a MAX Pooling's mask says."""
 

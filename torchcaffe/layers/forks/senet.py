@@ -4,11 +4,12 @@ from torch import Tensor
 
 from ...errors import ShapeError
 from ...shapes import Shape, count, require_same, show
-from ..base import Context, Diffs, Layer
-from ..registry import register_layer
+from ..base import Diffs, Layer
+from ..context import Context
+from ..registry import fork_layer
 
 
-@register_layer("Axpy")
+@fork_layer("Axpy")
 class Axpy(Layer):
     """a * x + y, where a has one value for each channel of each item."""
 

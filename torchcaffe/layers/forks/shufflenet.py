@@ -5,15 +5,19 @@ from torch import Tensor
 from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ...shapes import Shape, show
-from ..base import Context, Layer, copied
-from ..registry import register_layer
+from ..base import Layer
+from ..context import Context
+from ..helpers import copied
+from ..registry import fork_layer
 
 
-@register_layer("ShuffleChannel")
+@fork_layer("ShuffleChannel")
 class ShuffleChannel(Layer):
     """Interleaves the channels of `group` equal parts."""
 
     allows_in_place = False
+    only_moves_values = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.group: int = spec.shuffle_channel_param.group

@@ -9,10 +9,12 @@ from torch import Tensor
 from ...errors import DefinitionError, ShapeError, quoted
 from ...formats.schema import Message, enum_name, given
 from ...shapes import Shape, count, require_axes, show
-from ..base import Context, Layer, Param, aten, differ_only_in_ones
+from ..base import Layer, Param
+from ..context import Context
 from ..convolution import Convolution
+from ..helpers import aten, differ_only_in_ones
 from ..pooling_window import lowest, without_nan
-from ..registry import register_layer
+from ..registry import fork_layer
 
 _SHAPES = ("kernel_shape", "stride_shape", "pad_shape")
 _PLANAR = (
@@ -22,7 +24,7 @@ _PLANAR = (
 )
 
 
-@register_layer("NdConvolution")
+@fork_layer("NdConvolution")
 class NdConvolution(Convolution):
     """Convolution by `kernel_shape`, `stride_shape` and `pad_shape`."""
 
@@ -51,7 +53,7 @@ class NdConvolution(Convolution):
         return _unread(self._unread)
 
 
-@register_layer("NdPooling")
+@fork_layer("NdPooling")
 class NdPooling(Layer):
     """MAX and AVE over 2 or 3 axes, by `kernel_shape`, `stride_shape` and `pad_shape`; global."""
 
@@ -59,13 +61,13 @@ class NdPooling(Layer):
         settings = spec.pooling_param
         self.pool = enum_name(settings, "pool")
         self.global_pooling: bool = settings.global_pooling
-        self.kernel, self.stride, self.pad = _read_shapes(settings)
+        self.kernel_shape, self.stride, self.pad = _read_shapes(settings)
         self._unread = given(settings, *_PLANAR)
-        if self.pool == "STOCHASTIC" or len(self.kernel) not in (2, 3):
+        if self.pool == "STOCHASTIC" or len(self.kernel_shape) not in (2, 3):
             raise DefinitionError("it pools by MAX or AVE, over 2 or 3 axes")
         if given(settings, "round_mode", "ceil_mode"):
             raise DefinitionError("it always rounds sizes up; remove round_mode and ceil_mode")
-        limits = [1] * len(self.pad) if self.global_pooling else self.kernel
+        limits = [1] * len(self.pad) if self.global_pooling else self.kernel_shape
         if any(pad >= limit for pad, limit in zip(self.pad, limits, strict=True)):
             raise DefinitionError("pad_shape must be below kernel_shape, and 0 in global_pooling")
 
@@ -73,18 +75,20 @@ class NdPooling(Layer):
         return _unread(self._unread)
 
     def reshape(self, x: Shape) -> list[Shape]:
-        require_axes(x, 2 + len(self.kernel))
+        require_axes(x, 2 + len(self.kernel_shape))
         if count(x[2:]) == 0:
             raise ShapeError(f"there is nothing to pool in shape {show(x)}")
         if self.global_pooling:
-            return [(*x[:2], *[1] * len(self.kernel))]
+            return [(*x[:2], *[1] * len(self.kernel_shape))]
         return [(*x[:2], *(self._length(axis, size) for axis, size in enumerate(x[2:])))]
 
     def _length(self, axis: int, size: int) -> int:
-        kernel, stride, pad = self.kernel[axis], self.stride[axis], self.pad[axis]
+        kernel, stride, pad = self.kernel_shape[axis], self.stride[axis], self.pad[axis]
         last = (pad + size + self._end_pad(axis) - kernel) // stride
         if last < 0:
-            raise ShapeError(f"the kernel {show(self.kernel)} is too large for a size of {size}")
+            raise ShapeError(
+                f"the kernel {show(self.kernel_shape)} is too large for a size of {size}"
+            )
         # The fork leaves such a window to cuDNN, which does not say what it gives.
         reach = last * stride + (kernel - pad if self.pool == "AVE" else 1)
         if reach > pad + size:
@@ -97,34 +101,34 @@ class NdPooling(Layer):
     def _end_pad(self, axis: int) -> int:
         """What makes rounding down give Caffe's size. See Window.end_pad."""
         rounding_up = self.pad[axis] + self.stride[axis] - 1
-        return min(rounding_up, self.kernel[axis] - 1) if self.pad[axis] else rounding_up
+        return min(rounding_up, self.kernel_shape[axis] - 1) if self.pad[axis] else rounding_up
 
     def _margins(self) -> list[int]:
-        axes = reversed(range(len(self.kernel)))
+        axes = reversed(range(len(self.kernel_shape)))
         return [margin for axis in axes for margin in (self.pad[axis], self._end_pad(axis))]
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        planar = len(self.kernel) == 2
+        planar = len(self.kernel_shape) == 2
         if self.pool == "AVE":
             if self.global_pooling:
                 return x.mean(tuple(range(2, x.dim())), keepdim=True)
             average = F.avg_pool2d if planar else F.avg_pool3d
-            return average(F.pad(x, self._margins()), self.kernel, self.stride)
-        x = without_nan(x)
+            return average(F.pad(x, self._margins()), self.kernel_shape, self.stride)
+        x = x if ctx.finite else without_nan(x)
         if self.global_pooling:
             y, index = x.flatten(2).max(2, keepdim=True)
             ctx.save(index)
-            return y.view(*x.shape[:2], *[1] * len(self.kernel))
+            return y.view(*x.shape[:2], *[1] * len(self.kernel_shape))
         x = F.pad(x, self._margins(), value=lowest(x))
         if not ctx.needs[0]:
-            return (F.max_pool2d if planar else F.max_pool3d)(x, self.kernel, self.stride)
+            return (F.max_pool2d if planar else F.max_pool3d)(x, self.kernel_shape, self.stride)
         maximum = aten.max_pool2d_with_indices if planar else aten.max_pool3d_with_indices
-        y, index = maximum(x, self.kernel, self.stride)
+        y, index = maximum(x, self.kernel_shape, self.stride)
         ctx.save(index)
         return y
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
-        shape, axes = ctx.shapes[0], range(len(self.kernel))
+        shape, axes = ctx.shapes[0], range(len(self.kernel_shape))
         if self.pool == "AVE" and self.global_pooling:
             return (g / count(shape[2:])).expand(shape)
         ends = [0 if self.global_pooling else self._end_pad(i) for i in axes]
@@ -133,7 +137,9 @@ class NdPooling(Layer):
             diff = padded.flatten(2).scatter_add(2, ctx.saved[0].flatten(2), g.flatten(2))
         else:
             spread = aten.avg_pool2d_backward if len(axes) == 2 else aten.avg_pool3d_backward
-            diff = spread(g, padded, self.kernel, self.stride, [0] * len(axes), False, True, None)
+            diff = spread(
+                g, padded, self.kernel_shape, self.stride, [0] * len(axes), False, True, None
+            )
         inside = [slice(self.pad[i], self.pad[i] + shape[2 + i]) for i in axes]
         return diff.view_as(padded)[(slice(None), slice(None), *inside)]
 

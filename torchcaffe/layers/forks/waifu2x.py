@@ -6,13 +6,17 @@ from torch import Tensor
 from ...errors import ShapeError
 from ...formats.schema import Message
 from ...shapes import Shape, show
-from ..base import Context, Layer
-from ..registry import register_layer
+from ..base import Layer
+from ..context import Context
+from ..registry import fork_layer
 
 
-@register_layer("CropCenter")
+@fork_layer("CropCenter")
 class CropCenter(Layer):
     """Cuts `crop_size` values, given for each axis, off both of its ends."""
+
+    only_moves_values = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.crop_size: Shape = tuple(spec.crop_center_param.crop_size)

@@ -7,13 +7,15 @@ from torch import Tensor
 from ...errors import DefinitionError, ShapeError, quoted
 from ...formats.schema import Message, given
 from ...shapes import Shape, require_axes, show
-from ..base import MANY, Context, Layer, copied
-from ..registry import register_layer
+from ..base import MANY, Layer
+from ..context import Context
+from ..helpers import copied
+from ..registry import fork_layer
 from .choosing import ChoosesBoxes
 from .nms import suppress
 
 
-@register_layer("Upsample")
+@fork_layer("Upsample")
 class Upsample(Layer):
     """YOLO's, with one bottom: repeats each value `scale` times along the last two axes."""
 
@@ -46,7 +48,7 @@ class Upsample(Layer):
         return g.reshape(*outer, height, self.scale, width, self.scale).sum((-3, -1))
 
 
-@register_layer("Reorg")
+@fork_layer("Reorg")
 class Reorg(Layer):
     """Darknet's trade of size for channels, or with `reverse` of channels for size."""
 
@@ -88,7 +90,7 @@ class Reorg(Layer):
         return batch, channels * s**2, height // s, width // s
 
 
-@register_layer("Yolov3DetectionOutput")
+@fork_layer("Yolov3DetectionOutput")
 class Yolov3DetectionOutput(ChoosesBoxes):
     """Decodes YOLOv3's heads to rows of image, class + 1, score and corners, best first."""
 

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from ....errors import ConversionError, DefinitionError, ShapeError, UnsupportedError
 from ....formats.schema import Message, enum_name, optional
+from ....kernels.modes import is_exporting
 from ....shapes import Shape, count, show
-from ...base import MANY, Context, Layer
-from ...registry import register_layer
-from ...tracing import is_exporting
+from ...base import MANY, Layer
+from ...context import Context
+from ...registry import fork_layer
 from ..nms import suppress
 
 
-@register_layer("DetectionOutput")
+@fork_layer("DetectionOutput")
 class DetectionOutput(Layer):
     """SSD's box decoding and NMS. Each row is an image, a class, a score and four corners."""
 

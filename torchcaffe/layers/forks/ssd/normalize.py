@@ -9,11 +9,13 @@ from ....errors import ShapeError
 from ....fillers import Filler
 from ....formats.schema import Message
 from ....shapes import Shape, show
-from ...base import Context, Diffs, Layer, Param, differ_only_in_ones, per_channel
-from ...registry import register_layer
+from ...base import Diffs, Layer, Param
+from ...context import Context
+from ...helpers import differ_only_in_ones, per_channel
+from ...registry import fork_layer
 
 
-@register_layer("Normalize")
+@fork_layer("Normalize")
 class Normalize(Layer):
     """SSD's. Divides by the L2 norm of each sample or position, then applies a learned scale."""
 

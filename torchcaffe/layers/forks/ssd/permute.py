@@ -5,15 +5,19 @@ from torch import Tensor
 from ....errors import DefinitionError, ShapeError
 from ....formats.schema import Message
 from ....shapes import Shape, show
-from ...base import Context, Layer, copied
-from ...registry import register_layer
+from ...base import Layer
+from ...context import Context
+from ...helpers import copied
+from ...registry import fork_layer
 
 
-@register_layer("Permute")
+@fork_layer("Permute")
 class Permute(Layer):
     """SSD's. Axis i of the top is axis `order[i]` of the bottom; unlisted axes follow in order."""
 
     allows_in_place = False
+    only_moves_values = makes_new_top = True
+    mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:
         self.order: tuple[int, ...] = tuple(spec.permute_param.order)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ....errors import DefinitionError, ShapeError, UnsupportedError
 from ....formats.schema import Message
+from ....kernels.modes import is_exporting
 from ....shapes import Shape, show
-from ...base import Context, Diffs, Layer
-from ...registry import register_layer
-from ...tracing import is_exporting
+from ...base import Diffs, Layer
+from ...context import Context
+from ...registry import fork_layer
 
 Pair = tuple[float, float]  # across, then down
 
@@ -56,13 +57,14 @@ class Priors:
 _laid_out = lru_cache(maxsize=32)(Priors.lay_out)
 
 
-@register_layer("PriorBox")
+@fork_layer("PriorBox")
 class PriorBox(Layer):
     """SSD's default boxes for each cell of the first bottom, as fractions of the second's size."""
 
     bottom_count = (2, 2)
     constant_tops = (0,)
-    allows_in_place = False
+    allows_in_place = reads_values = False
+    makes_new_top = True
 
     # OpenCV keeps the fractions of sizes, clips unless told not to, and always measures the image.
     follows_opencv = False

@@ -1,0 +1,148 @@
+"""The optimized copy, as its user meets it."""
+
+import copy
+import itertools
+import pickle
+import shutil
+
+import pytest
+import torch
+
+import torchcaffe
+from torchcaffe import ShapeError, UsageError
+
+from ..support.nets import conv, fc, inputs, layer
+from ..support.ssd_nets import small_ssd
+from .support import assert_alike, drawn, kinds, norm, relu
+
+SAME = "num_output: 4 kernel_size: 3 pad: 1"
+POOL = layer("Pooling", "sum", "pool", "pooling_param { kernel_size: 3 stride: 2 }")
+BLOCK = [conv("x", "a", SAME), norm("a"), relu("a"), layer("PReLU", "a", "p"), conv("p", "b", SAME)]
+BLOCK = [inputs(x=(2, 4, 8, 8)), *BLOCK, layer("Eltwise", "a b", "sum"), relu("sum"), POOL]
+
+
+def test_the_source_and_the_copy_share_nothing(kernels):
+    moving = layer("BatchNorm", "pool", "z", "batch_norm_param { use_global_stats: false }")
+    model, x = drawn(*BLOCK, moving).train(), torch.randn(2, 4, 8, 8)
+    before = copy.deepcopy(model.state_dict())
+    fast = torchcaffe.optimize(model)
+    first = fast(x)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.p.training and all(p.requires_grad for p in model.parameters())
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    assert torch.equal(fast(x), first)
+
+
+def test_it_can_be_copied_pickled_and_converted(kernels):
+    model = drawn(*BLOCK)
+    fast = torchcaffe.optimize(model)
+    assert_alike(fast, model)
+    for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)), fast.double().float()):
+        assert_alike(other, model, (1, 5, 9))
+
+
+def test_hooked_and_replaced_layers_still_run():
+    model, seen = drawn(*BLOCK), []
+    model.a.register_forward_hook(lambda _, bottoms, top: seen.append(top.is_contiguous()))
+    model.a_relu = torch.nn.Tanh()
+    fast, x = torchcaffe.optimize(model), torch.randn(2, 4, 8, 8)
+    assert kinds(fast)[:3] == ["Convolution", "BatchNorm + Scale", "Tanh"]
+    torch.testing.assert_close(fast(x), model(x))
+    assert seen == [True, True]
+
+
+@pytest.mark.parametrize("where", ["input", "weight", "layer"])
+def test_nan_is_not_hidden(where, kernels):
+    head = [inputs(raw=(2, 4, 8, 8)), layer("Log" if where == "layer" else "TanH", "raw", "x")]
+    model, x = drawn(*head, *BLOCK[1:], outputs=["sum", "pool"]), torch.rand(2, 4, 8, 8) + 1
+    if where == "weight":
+        model.a.bias.data[0] = torch.nan
+    else:
+        x[0, 0, 0, 0] = torch.nan if where == "input" else -1
+    got, want = torchcaffe.optimize(model)(x), model(x)
+    assert want["sum"].isnan().any()
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("ending", ["ReLU", "ReLU6", "Pooling"])
+@pytest.mark.parametrize(("weights", "values"), [(1e12, 1), (1e4, 1e9), (1, 1e38), (1e-3, 1e20)])
+def test_an_overflow_gives_what_it_gives_in_the_model(weights, values, ending, kernels):
+    names = [f"b{i}" for i in range(10)]
+    parts = [conv(a, b, SAME) + norm(b) + relu(b) for a, b in itertools.pairwise(names)]
+    last = layer(ending, "last", "y", "pooling_param { kernel_size: 2 }")
+    model = drawn(inputs(b0=(2, 4, 8, 8)), *parts, conv("b9", "last", SAME), last)
+    for name in names[1:]:
+        getattr(model, name).weight.data *= weights
+    fast, x = torchcaffe.optimize(model), values * torch.rand(2, 4, 8, 8)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), model(x), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+def test_it_stays_exact_under_autocast(kernels):
+    fast, x = torchcaffe.optimize(drawn(*BLOCK)), torch.randn(2, 4, 8, 8)
+    want = fast(x)
+    with torch.autocast("cpu"):
+        assert torch.equal(fast(x), want)
+
+
+def test_shapes_are_checked_by_the_layers_that_were_fused(kernels):
+    parts = [inputs(x=(1, 4, 5, 5), s=(1, 4, 5, 5)), conv("x", "a", SAME), layer("Eltwise", "a s")]
+    fast, x = torchcaffe.optimize(drawn(*parts)), torch.ones(1, 4, 5, 5)
+    with pytest.raises(ShapeError, match="layer 'a'.*4 channels"):
+        fast(x[:, :3], x)
+    with pytest.raises(ShapeError, match="layer 'y'.*one shape"):
+        fast(x, x[..., :1])
+    assert fast(x[:0], x[:0]).shape == (0, 4, 5, 5)
+
+
+def test_what_it_cannot_do_is_refused():
+    model = drawn(*BLOCK)
+    fast = torchcaffe.optimize(model)
+    for call in (fast.train, fast.state_dict):
+        with pytest.raises(UsageError, match="loaded model"):
+            call()
+    with pytest.raises(UsageError, match="torchcaffe.load gives"):
+        torchcaffe.optimize(torch.nn.ReLU())
+    with pytest.raises(UsageError, match="bfloat16"):
+        torchcaffe.optimize(model, dtype=torch.int8)
+
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+
+
+@needs_compiler
+def test_a_compiled_detector_runs_its_nms_outside_the_graph():
+    model, x = drawn(small_ssd()), torch.randn(1, 3, 24, 32) / 10
+    fast = torchcaffe.optimize(model, compile=True)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert len(fast._compiler.graphs) == 1
+    with pytest.raises(ShapeError, match="channels"):
+        fast(x[:, :2])
+
+
+@needs_compiler
+@pytest.mark.parametrize("kernels", ["onednn"], indirect=True)
+def test_it_compiles_once_for_a_size(kernels, device, monkeypatch):
+    monkeypatch.setattr("torchcaffe.runtime.compiled.MOST_SIZES", 1)
+    model = drawn(*BLOCK, fc("pool", "z", 8), relu("z"), device=device)
+    fast = torchcaffe.optimize(model, compile=True)
+    assert_alike(fast, model, (3, 8, 8), device=device)
+    assert len(fast._compiler.graphs) == 1
+    assert not torch._inductor.config.freezing
+    x = torch.randn(2, 4, 8, 8, device=device)
+    first = fast(x)
+    assert not torch.equal(fast(x + 1), first)
+    assert torch.equal(fast(x), first)
+
+
+@needs_compiler
+def test_compiling_hides_no_nan_that_a_layer_makes():
+    parts = [inputs(raw=(2, 4, 8, 8)), layer("Log", "raw", "x"), conv("x", "a", SAME), relu("a")]
+    model, x = drawn(*parts), torch.rand(2, 4, 8, 8) + 1
+    fast = torchcaffe.optimize(model, compile=True)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    x[0, 0, 0, 0] = -1
+    got = fast(x)
+    assert got[0, :, :2, :2].isnan().all()  # every window that holds log(-1)
+    torch.testing.assert_close(got, model(x), equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,47 @@
+"""What torch is doing around a call. It is asked once for a net, not once for each layer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..devices import is_autocasting
+from ..kernels import modes, onednn
+
+
+class Conditions(NamedTuple):
+    recording: bool = False  # autograd wants Caffe's backward
+    transforming: bool = False  # under torch.func, or in forward mode
+    tracing: bool = False
+    exporting: bool = False
+    tuned: bool = True  # layers may choose kernels
+    hooked: bool = False  # every module must be called, for hooks on all of them or for a tracer
+    autocasting: bool = False
+    narrow: torch.dtype | None = None  # the type of products, in mixed precision
+
+
+PLAIN = Conditions()  # nothing is recorded, watched or cast
+
+
+def conditions_for(inputs: Sequence[Tensor]) -> Conditions:
+    if modes.is_tracing():
+        exporting = modes.is_exporting()
+        recording = torch.is_grad_enabled() and not exporting
+        return Conditions(recording, False, True, exporting, False, True, *_autocast(inputs))
+    recording, transforming = torch.is_grad_enabled(), modes.is_transforming()
+    tuned = not (transforming or modes.is_observed()) and onednn.is_enabled()
+    hooked, may_cast = modes.has_global_hooks(), modes.may_be_autocasting()
+    if tuned and not (recording or hooked or may_cast):
+        return PLAIN
+    casting = _autocast(inputs) if may_cast else (False, None)
+    return Conditions(
+        recording or transforming, transforming, False, False, tuned, hooked, *casting
+    )
+
+
+def _autocast(inputs: Sequence[Tensor]) -> tuple[bool, torch.dtype | None]:
+    device = inputs[0].device if len(inputs) else torch.device("cpu")
+    return (
+        (True, torch.get_autocast_dtype(device.type)) if is_autocasting(device) else (False, None)
+    )

@@ -1,0 +1,132 @@
+"""`optimize`: a net under rewrites that hold where no gradient is wanted and no weight changes."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..devices import without_autocast
+from ..errors import UsageError
+from .compiled import Compiler
+from .conditions import PLAIN, Conditions, conditions_for
+from .net_module import NetModule, program_of, set_program, source_of
+from .passes import rewritten
+from .precision import NARROW_TYPES
+from .unit import is_unwatched
+
+
+def optimize(
+    model: NetModule, *, compile: bool = False, dtype: torch.dtype | None = None
+) -> "OptimizedModule":
+    """A faster copy of a loaded model, for inference. It computes as in eval mode.
+
+    `compile` also runs it through torch.compile, once for each input size. `dtype=torch.bfloat16`
+    runs convolutions and inner products in that type.
+    """
+    if not isinstance(model, NetModule) or isinstance(model, OptimizedModule):
+        raise UsageError(f"optimize takes what torchcaffe.load gives, not {type(model).__name__}")
+    return OptimizedModule(copy.deepcopy(model), compile, dtype)
+
+
+optimize.__module__ = "torchcaffe"  # where pickles find it
+
+
+class OptimizedModule(NetModule):
+    """What `optimize` returns. Call it as you would its source. Its results have no gradients."""
+
+    def __init__(
+        self, model: NetModule, compile: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        """It takes the model over."""
+        shapes, outputs = model.input_shapes, model.output_names
+        super().__init__(program_of(model), shapes, outputs, source_of(model), None)
+        self.laps: list[float] | None = None  # if set, each call adds the time after each step
+        self._options = {"compile": compile, "dtype": dtype}
+        self.model = model.eval().requires_grad_(False)
+        self.training = False
+        self._rewrite(compile, dtype)
+
+    def _rewrite(self, compile: bool, dtype: torch.dtype | None) -> None:
+        model = self.model
+        tensors = (*model.parameters(), *model.buffers(), torch.empty(0, device="cpu"))
+        self._like = like = tensors[0].new_empty(0)
+        self._narrow = None if dtype == like.dtype else dtype
+        if self._narrow not in (None, *NARROW_TYPES):
+            raise UsageError(f"dtype must be torch.bfloat16 or torch.float16, not {dtype!r}")
+        self._children = children = dict(vars(model)["_modules"])
+        steps = [
+            replace(step, unit=child) if step.unit is None and is_unwatched(child) else step
+            for step in program_of(model).steps
+            for child in [children[step.key]]
+        ]
+        with torch.inference_mode(False), torch.no_grad(), without_autocast(like.device):
+            program = rewritten(program_of(model).with_steps(steps), like, self._narrow)
+        set_program(self, program)
+        self.steps = nn.ModuleList(
+            children[step.key] if step.unit is None else step.unit for step in program.steps
+        )
+        self.step_names = [getattr(children[step.key], "name", step.key) for step in program.steps]
+        self._compiler = Compiler(program, self._source, like) if compile else None
+
+    def _reference(self) -> Tensor:
+        return self._like
+
+    def _compute(self, inputs: Sequence[Tensor], conditions: Conditions = PLAIN) -> list[Tensor]:
+        if conditions is PLAIN and self._narrow is None and self._compiler is None:
+            return self._runner.run(self._children, inputs, PLAIN, self.laps)
+        if conditions.exporting:
+            raise UsageError(f"{self._source}: export the loaded model, not its optimized copy")
+        if conditions.transforming:
+            self._refuse("used under torch.func or in forward mode")
+        like = self._like
+        inputs = [x.to(like.dtype) if x.dtype in NARROW_TYPES else x for x in inputs]
+        with torch.no_grad(), without_autocast(like.device):
+            conditions = conditions_for(inputs)
+            if self._narrow is not None:
+                conditions = conditions._replace(narrow=self._narrow)
+            outputs = None
+            if self._compiler is not None and conditions.tuned:
+                outputs = self._compiler.run(self._children, inputs, conditions)
+            if outputs is None:
+                outputs = self._runner.run(self._children, inputs, conditions, self.laps)
+        return [y.to(like.dtype) if y.dtype in NARROW_TYPES else y for y in outputs]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        del self.steps
+        super()._apply(fn, recurse)
+        self._rewrite(**self._options)  # type: ignore[arg-type]
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(optimize, **self._options), (self.model,)  # type: ignore[arg-type]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "OptimizedModule":
+        return OptimizedModule(copy.deepcopy(self.model, memo), **self._options)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        lines = [self.extra_repr(), *map(repr, self.steps)]
+        return "\n  ".join(["OptimizedModule(", *lines]) + "\n)"
+
+    def train(self, mode: bool = True) -> "OptimizedModule":
+        if mode:
+            self._refuse("trained")
+        return self
+
+    def state_dict(self, *args: Any, **named: Any) -> NoReturn:
+        self._refuse("saved as a state_dict")
+
+    def load_state_dict(self, *args: Any, **named: Any) -> NoReturn:
+        self._refuse("given other weights")
+
+    def _load_from_state_dict(self, *args: Any, **named: Any) -> NoReturn:
+        self._refuse("given other weights")
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise UsageError(
+            f"{self._source}: an optimized copy cannot be {what}; do that with the loaded model, "
+            "and optimize it again"
+        )
