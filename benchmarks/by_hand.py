@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchcaffe.layers.pooling_window import Window
+from torchcaffe.layers.stock.pooling_window import Window
 from torchcaffe.runtime.net_module import program_of
 
 

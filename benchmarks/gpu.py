@@ -10,7 +10,8 @@ import time
 import torch
 
 import torchcaffe
-from torchcaffe.devices import exact, time_when_idle
+from torchcaffe.core.devices import time_when_idle
+from torchcaffe.core.precision import exact
 
 from .architectures import SIDES, definition
 from .by_hand import ByHand, training_step

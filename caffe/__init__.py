@@ -2,7 +2,7 @@
 
 from . import _caffe, io, proto, pycaffe  # noqa: F401
 from ._caffe import *  # noqa: F403
-from ._caffe import __version__ as __version__
+from ._caffe import __version__  # noqa: F401
 from ._mode import TEST, TRAIN
 from .classifier import Classifier
 from .detector import Detector

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from torchcaffe.core.arrays import Array
 from torchcaffe.errors import ShapeError
-from torchcaffe.formats.blobs import Array
 
 
 def item_count(arrays: Mapping[str, Any]) -> int:

@@ -1,10 +1,10 @@
 """What pycaffe's compiled module holds. Scripts import from it by this name."""
 
-from torchcaffe.fixed import FixedList
+from torchcaffe.core.fixed import FixedList
+from torchcaffe.core.numpy_blob import NumpyBlob as Blob
 from torchcaffe.formats import schema
-from torchcaffe.layers.user_layer import BlobVec
-from torchcaffe.layers.user_layer import UserLayer as Layer
-from torchcaffe.numpy_blob import NumpyBlob as Blob
+from torchcaffe.layers.stock.user_layer import BlobVec
+from torchcaffe.layers.stock.user_layer import UserLayer as Layer
 
 from ._mode import (
     Timer,

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchcaffe.extras import require
-from torchcaffe.formats.blobs import Array
+from torchcaffe.core.arrays import Array
+from torchcaffe.core.extras import require
 
 Sizes = Sequence[int] | Array
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from torchcaffe.core.arrays import Array
 from torchcaffe.formats import blobs
-from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.schema import Message
 
 from ._fields import assign_proto

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import torchcaffe
-from torchcaffe.devices import gpu_or_cpu, time_when_idle
-from torchcaffe.layers.sources import DataStandIn
+from torchcaffe.core.devices import gpu_or_cpu, time_when_idle
+from torchcaffe.layers.stock.sources import DataStandIn
 from torchcaffe.log import logger
 
 TRAIN = 0

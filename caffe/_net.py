@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 import torchcaffe
+from torchcaffe.core.arrays import Array
+from torchcaffe.core.fixed import FixedAttributes, FixedList
+from torchcaffe.core.numpy_blob import NumpyBlob
+from torchcaffe.core.options import listed, with_original_crop
 from torchcaffe.errors import did_you_mean, quoted, warn
-from torchcaffe.fixed import FixedAttributes, FixedList
-from torchcaffe.formats.blobs import Array
 from torchcaffe.formats.files import FilePath
-from torchcaffe.layers.user_layer import FixedBlobVec, UserLayer
+from torchcaffe.layers.stock.user_layer import FixedBlobVec, UserLayer
 from torchcaffe.net import NetLayer
 from torchcaffe.net.net import Callback
 from torchcaffe.net.python_layer import PythonNetLayer
-from torchcaffe.numpy_blob import NumpyBlob
-from torchcaffe.options import listed, with_original_crop
 
 from ._batches import Collector, item_count, split
 from ._mode import TRAIN, current_device, current_phase

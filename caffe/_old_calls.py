@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 import torchcaffe
-from torchcaffe.formats.blobs import Array
-from torchcaffe.numpy_blob import NumpyBlob
+from torchcaffe.core.arrays import Array
+from torchcaffe.core.numpy_blob import NumpyBlob
 
 from . import _mode
 from ._transformer import Transformer

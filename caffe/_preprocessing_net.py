@@ -5,7 +5,7 @@ from os import fsdecode
 
 import numpy as np
 
-from torchcaffe.formats.blobs import Array
+from torchcaffe.core.arrays import Array
 
 from ._mode import TEST, set_mode_cpu, set_mode_gpu
 from ._net import FileName, Net

@@ -5,8 +5,8 @@ from os import fsdecode
 from typing import ClassVar
 
 import torchcaffe
-from torchcaffe.fixed import FixedAttributes, FixedList
-from torchcaffe.options import with_original_crop
+from torchcaffe.core.fixed import FixedAttributes, FixedList
+from torchcaffe.core.options import with_original_crop
 from torchcaffe.solvers.ranks import under_torchrun
 from torchcaffe.solvers.settings import SolverFile
 

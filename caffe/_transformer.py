@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from torchcaffe.core.arrays import Array
 from torchcaffe.errors import UsageError, quoted
-from torchcaffe.formats.blobs import Array
 
 from ._images import resize_image
 

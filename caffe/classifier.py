@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from torchcaffe.formats.blobs import Array
+from torchcaffe.core.arrays import Array
 
 from . import io
 from ._images import Sizes, crop_at, margins

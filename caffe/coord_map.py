@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcaffe.formats.blobs import Array
+from torchcaffe.core.arrays import Array
 
 from .net_spec import Function, Top, layers
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchcaffe.formats.blobs import Array
+from torchcaffe.core.arrays import Array
 from torchcaffe.formats.files import FilePath
 
 from . import io

@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from torchcaffe.extras import require
+from torchcaffe.core.extras import require
 from torchcaffe.formats import parse_definition
 from torchcaffe.formats.dot import dot_string
 from torchcaffe.formats.files import FilePath, replacing

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchcaffe.extras import require
+from torchcaffe.core.extras import require
 
 from ._images import load_image, oversample, resize_image
 from ._messages import (

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcaffe.devices import exact
+from torchcaffe.core.precision import exact
+from torchcaffe.core.shapes import Shape, show
 from torchcaffe.errors import ConversionError
 from torchcaffe.formats.files import FilePath
-from torchcaffe.shapes import Shape, show
 
 TOLERANCE = 1e-4
 # Rounding may tip a near tie in ArgMax or Threshold. This share of their values may differ.

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcaffe.core.names import claim_name
 from torchcaffe.errors import ConversionError
 from torchcaffe.kernels.modes import is_exporting
-from torchcaffe.layers.forks.ssd import DetectionOutput
+from torchcaffe.layers.forks.detection.ssd import DetectionOutput
 from torchcaffe.module import CaffeModule, LayerModule
-from torchcaffe.module.selection import claim_name
 from torchcaffe.runtime.net_module import program_of, set_program
 from torchcaffe.runtime.program import Program
 
@@ -74,7 +74,8 @@ def open_detections(model: CaffeModule, nms: bool, to_onnx: bool) -> list[str]:
             _refuse_inexact(module.site.label, module.layer, to_onnx)
             inner += names
             stand_in: Decoder = Detector(module.layer, names)
-            span, tops = slice(len(outputs), None), (top, *decoded)
+            span = slice(len(outputs), None)
+            tops: tuple[int, ...] = (top, *decoded)
         elif place is None or any(readers[top]):
             raise ConversionError(
                 f"{module.site.label}: other layers read its detections, so it needs NMS; choose "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
+from torchcaffe.core.shapes import brief
 from torchcaffe.errors import ConversionError, UsageError
 from torchcaffe.formats.dot import dot_string
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
@@ -15,7 +16,6 @@ from torchcaffe.graph import DefinitionLike, Graph, GraphBlob, Node
 from torchcaffe.graph.dialects import settle
 from torchcaffe.layers import Source
 from torchcaffe.module.selection import Selection
-from torchcaffe.shapes import brief
 
 from .weights import NetOptions
 

@@ -12,17 +12,18 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
+from torchcaffe.core.extras import require
 from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
-from torchcaffe.extras import require
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.model import files_of
 from torchcaffe.runtime.net_module import program_of, source_of
 
-from . import detections, onnx_graph
+from . import detections
 from .check import Check, compare, describe, random_inputs, repeatable, worst
 from .destinations import keep_trained
 from .free_sizes import FreeSizes, choose_sizes
+from .onnx import graph as onnx_graph
 from .running import layers_of, run, traceable_keys, working_copy
 
 _CHATTY = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 from torchcaffe.errors import UsageError
 from torchcaffe.formats.files import FilePath, refuse_overwriting
 from torchcaffe.graph import DefinitionLike
+from torchcaffe.graph.reports import check_graph
 from torchcaffe.module.selection import Selection
 
 from . import state_files
@@ -49,9 +50,11 @@ def convert(
     refuse_overwriting(output, [selection.source, weights])
     graph, _ = selection.resolve()
     if any(blob.name not in graph.input_shapes for blob in graph.inputs):
-        graph.check(quiet=True)  # asks for them, as an export needs them
+        check_graph(graph, quiet=True)  # asks for them, as an export needs them
     source = read(selection, weights, strict, fork_options)
-    source.graph.check(quiet=True)  # some faults, such as an ambiguous Crop, matter only in a run
+    check_graph(
+        source.graph, quiet=True
+    )  # some faults, such as an ambiguous Crop, matter only in a run
     keep_trained(output, (), source.filled)
     return _EXPORTS[suffix](
         source.module(), output, free_size=free_size, nms=nms, zero_state=zero_state, verify=verify

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from torchcaffe.core.shapes import show
 from torchcaffe.errors import ShapeError, UsageError
 from torchcaffe.formats import write_blob
 from torchcaffe.formats.arrays import read_mean
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
-from torchcaffe.shapes import show
 
 from .check import Check, mismatch
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcaffe.blob import to_tensor
+from torchcaffe.core.blob import to_tensor
 from torchcaffe.errors import WeightsError, quoted
 from torchcaffe.formats import StoredWeights
 from torchcaffe.graph import Node

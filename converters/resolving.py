@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from torchcaffe.core.shapes import Shape
 from torchcaffe.formats import StoredWeights
 from torchcaffe.graph import Graph, Node
 from torchcaffe.graph.build import StoredShapes
 from torchcaffe.graph.state import TEST, TRAIN, State
 from torchcaffe.graph.weights import match_weights
 from torchcaffe.module.selection import Selection
-from torchcaffe.shapes import Shape
 
 
 def resolve_for(

@@ -11,12 +11,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchcaffe.core.names import claim_name
+from torchcaffe.core.shapes import Shape
 from torchcaffe.errors import CaffeError
 from torchcaffe.layers.helpers import as_tuple
 from torchcaffe.module import CaffeModule, LayerModule
-from torchcaffe.module.selection import claim_name
 from torchcaffe.runtime.net_module import program_of, set_program
-from torchcaffe.shapes import Shape
 
 _Model = TypeVar("_Model", bound=nn.Module)
 Shapes = dict[str, Shape]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcaffe.core.extras import require
 from torchcaffe.errors import FormatError, WeightsError, quoted
-from torchcaffe.extras import require
 from torchcaffe.formats.files import FilePath
 
 SUFFIXES = (".pt", ".pth", ".safetensors")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from torchcaffe.blob import to_tensor
+from torchcaffe.core.blob import to_tensor
 from torchcaffe.errors import DefinitionError, FormatError, UnsupportedError, UsageError
 from torchcaffe.formats import StoredWeights, read_weights, schema, write_definition
 from torchcaffe.formats.files import FilePath, read_prototxt, refuse_overwriting, replacing

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from torchcaffe.blob import to_array
+from torchcaffe.core.blob import to_array
+from torchcaffe.core.options import listed
+from torchcaffe.core.shapes import Shape, show
 from torchcaffe.errors import WeightsError, quoted, warn
 from torchcaffe.formats import (
     StoredBlob,
@@ -25,6 +27,7 @@ from torchcaffe.formats import (
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from torchcaffe.graph.dialects import settle
+from torchcaffe.graph.reports import check_graph, problems_of
 from torchcaffe.graph.weights import (
     SETTLED_TYPES,
     initial_tensor,
@@ -34,9 +37,8 @@ from torchcaffe.graph.weights import (
     to_stored,
 )
 from torchcaffe.module import CaffeModule
+from torchcaffe.module.loading import assembled
 from torchcaffe.module.selection import Selection
-from torchcaffe.options import listed
-from torchcaffe.shapes import Shape, show
 
 from . import other_phases, state_files
 from .check import Check, compare, describe, mismatch, random_inputs, repeatable
@@ -86,7 +88,7 @@ class Weights:
         # Statistics are copied, because a forward may update them.
         tensors = {p: t if p.spec.learned else t.clone() for p, t in self.tensors.items()}
         like = torch.empty(0, dtype=torch.float32, device="cpu")
-        return CaffeModule(self.selection, self.graph, self.keys, tensors, like).eval()
+        return assembled(self.selection, self.graph, self.keys, tensors, like).eval()
 
     def write(self, path: Path) -> None:
         if path.suffix.lower() in state_files.SUFFIXES:
@@ -195,7 +197,7 @@ def read(
     else:
         selection = _settled(selection, source, fork_options)
         graph, keys = selection.resolve() if source is None else resolve_for(selection, source)
-        graph.check(need_shapes=source is None, quiet=quiet)
+        check_graph(graph, need_shapes=source is None, quiet=quiet)
         # Without its shapes, a layer cannot start from its fillers.
         strict = strict or any(node.guessed for node in graph.nodes)
         stored = stored_values(graph, source, strict, quiet)
@@ -252,7 +254,7 @@ def _from_state(
     selection: Selection, state: Mapping[str, Any], source: str, quiet: bool
 ) -> Weights:
     graph, keys = resolve_for(selection, state)
-    graph.check(need_shapes=False, quiet=quiet)
+    check_graph(graph, need_shapes=False, quiet=quiet)
 
     places, faults = entries(graph, keys), []
     tensors: dict[GraphParam, Tensor] = {}
@@ -297,7 +299,7 @@ def _single_item(weights: Weights) -> Shapes:
     single = resized(declared, dict.fromkeys(batch_axes(declared), 1))
     other, _ = replace(weights.selection, input_shapes=single).resolve()
     same = [p.spec.shape for p in other.params] == [p.spec.shape for p in graph.params]
-    return single if same and not other.problems() else declared
+    return single if same and not problems_of(other) else declared
 
 
 def _results(weights: Weights, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:

@@ -3,15 +3,16 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import torchcaffe
 from torchcaffe.cli import main
-from torchcaffe.devices import exact
+from torchcaffe.core.precision import exact
 from torchcaffe.kernels import onednn
 
-if find_spec("torchcaffe.converters") is None:  # a checkout that is not installed, as in gpu-check
+if find_spec("torchcaffe.converters") is None:  # a copy of the checkout that has lost its link
     torchcaffe.__path__.append(str(Path(__file__).parents[1]))
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -65,3 +66,16 @@ def run(capsys, tmp_path, monkeypatch):
         return captured.out + captured.err
 
     return call
+
+
+@pytest.fixture
+def pictures(tmp_path, monkeypatch):
+    """Seven PNG files of 9 x 11 and `list.txt` in the working directory. Gives their BGR pixels."""
+    cv2 = pytest.importorskip("cv2")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my pictures").mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(7, 9, 11, 3), dtype=np.uint8)
+    for index, image in enumerate(pixels):
+        cv2.imwrite(f"my pictures/{index}.png", image)
+    (tmp_path / "list.txt").write_text("".join(f"my pictures/{i}.png {i}\n" for i in range(7)))
+    return pixels.transpose(0, 3, 1, 2)

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import torchcaffe
-from torchcaffe import converters, formats, limits
+from torchcaffe import converters, formats
+from torchcaffe.core import limits
 from torchcaffe.formats.solver_state import read_solver_state
 
 from .support.nets import conv, fc, inputs, layer, residual_net, write

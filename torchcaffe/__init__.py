@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .allocator import tune_allocator
+from .core.allocator import tune_allocator
 from .errors import (
     CaffeError,
     CaffeWarning,
@@ -19,8 +19,8 @@ from .errors import (
 
 if TYPE_CHECKING:
     from . import data, dnn, formats, solvers
-    from .blob import Blob
-    from .fillers import Filler
+    from .core.blob import Blob
+    from .core.fillers import Filler
     from .layers import Context, Layer, Param, layer_types, register_layer
     from .module import CaffeModule, load
     from .module.pickling import restore
@@ -65,10 +65,10 @@ __all__ = [
 # Imported on first use, so that `torchcaffe --help` does not wait for torch.
 _SUBPACKAGES = {"converters", "data", "dnn", "formats", "solvers"}
 _HOMES = {
-    "Blob": "blob",
+    "Blob": "core.blob",
     "CaffeModule": "module",
     "Context": "layers",
-    "Filler": "fillers",
+    "Filler": "core.fillers",
     "Layer": "layers",
     "Net": "net",
     "Param": "layers",

@@ -2,7 +2,7 @@
 
 import argparse
 
-from torchcaffe.options import (
+from torchcaffe.core.options import (
     add_fork_option,
     add_net_options,
     add_output,

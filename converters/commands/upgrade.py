@@ -2,7 +2,7 @@
 
 import argparse
 
-from torchcaffe.options import add_output, chosen_output
+from torchcaffe.core.options import add_output, chosen_output
 
 from ..upgrade import upgrade
 

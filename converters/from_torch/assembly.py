@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from torchcaffe.blob import to_array
+from torchcaffe.core.blob import to_array
 from torchcaffe.formats import StoredBlob, StoredLayer, StoredWeights, schema
 from torchcaffe.formats.schema import Message
 

@@ -8,17 +8,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
+from torchcaffe.core.shapes import Shape
 from torchcaffe.formats import StoredWeights, schema
 from torchcaffe.formats.schema import Message
 from torchcaffe.graph import Node
 from torchcaffe.graph.weights import to_stored
 from torchcaffe.layers import Layer
-from torchcaffe.layers.activations import Clip, Swish
-from torchcaffe.layers.pooling import Pooling
 from torchcaffe.layers.registry import is_users_type
+from torchcaffe.layers.stock.activations import Clip, Swish
+from torchcaffe.layers.stock.pooling import Pooling
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.model import selection_of
-from torchcaffe.shapes import Shape
 
 from ..running import layers_of
 from .arithmetic import clamp, swish

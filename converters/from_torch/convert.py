@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
-from torchcaffe.blob import to_tensor
-from torchcaffe.devices import exact
+from torchcaffe.core.blob import to_tensor
+from torchcaffe.core.options import listed
+from torchcaffe.core.precision import exact
 from torchcaffe.errors import CaffeError, CaffeWarning, ConversionError, UsageError, quoted, warn
 from torchcaffe.formats import StoredWeights, write_definition, write_weights
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.formats.schema import Message
 from torchcaffe.module import CaffeModule, load
 from torchcaffe.module.model import files_of, selection_of
-from torchcaffe.options import listed
 
 from ..check import Check, compare, describe, worst
 from ..destinations import keep_trained, require_place_for_text, require_place_for_weights

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from torchcaffe.core.shapes import Shape
 from torchcaffe.formats import schema
 from torchcaffe.formats.schema import Message
 from torchcaffe.layers import find_layer_type
-from torchcaffe.shapes import Shape
 
 
 class Inexpressible(Exception):

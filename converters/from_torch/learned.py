@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchcaffe.shapes import count
+from torchcaffe.core.shapes import count
 
 from .draft import Blob, Draft, Inexpressible
 from .rules import require_constant, rule

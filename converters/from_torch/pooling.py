@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchcaffe.layers.pooling_window import Window
-from torchcaffe.shapes import count, with_size
+from torchcaffe.core.shapes import count, with_size
+from torchcaffe.layers.stock.pooling_window import Window
 
 from .arithmetic import multiply, power, subtract
 from .draft import Blob, Draft, Inexpressible

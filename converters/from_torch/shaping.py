@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchcaffe.core.shapes import Shape, count, with_size
 from torchcaffe.formats import schema
-from torchcaffe.shapes import Shape, count, with_size
 
 from .draft import FIXED, Blob, Draft, Inexpressible
 from .rules import rule

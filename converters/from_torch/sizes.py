@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchcaffe.errors import ConversionError
 from torchcaffe.graph import Graph
+from torchcaffe.graph.reports import problems_of
 from torchcaffe.layers.helpers import differ_only_in_ones
 
 from ..check import compare, repeatable
@@ -41,7 +42,7 @@ def axes_to_fix(trials: Trials, assumed: Sequence[Axis]) -> list[Axis]:
     def is_safe(shapes: Shapes, is_batch: bool) -> bool:
         graph = trials.graph(shapes)
         misfit = _needs_other_weights(graph, original)
-        if (graph.problems() and not misfit) or _any_resized(assumed, graph, original):
+        if (problems_of(graph) and not misfit) or _any_resized(assumed, graph, original):
             return False
         other = _outcome(trials, shapes)
         if not _start_alike(other.reads.sliced, base.reads.sliced):
@@ -84,7 +85,7 @@ def second_shapes(trials: Trials) -> Shapes:
     for axes in filter(None, (batch_axes(shapes), planes)):
         other = resized(shapes, {(name, axis): shapes[name][axis] + 1 for name, axis in axes})
         graph = trials.graph(other)
-        if not (graph.problems() or _needs_other_weights(graph, original)):
+        if not (problems_of(graph) or _needs_other_weights(graph, original)):
             shapes = other
     return shapes
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchcaffe.devices import exact
+from torchcaffe.core.precision import exact
+from torchcaffe.core.shapes import Shape
 from torchcaffe.graph import Graph
 from torchcaffe.module import CaffeModule
 from torchcaffe.module.model import selection_of
-from torchcaffe.shapes import Shape
 
 from ..check import repeatable
 from ..running import Shapes, layers_of, run

@@ -12,9 +12,9 @@ import torchcaffe
 from torchcaffe import UsageError, load
 from torchcaffe.layers import registry
 
+from ..layers.test_gradients import NO_GRADIENT, as_function, smooth_case
 from ..support.nets import conv, define, fc, inputs, layer
 from ..support.recording import CASE_NAMES, IGNORE_FALSE_GRADIENTS
-from ..test_gradients import NO_GRADIENT, as_function, smooth_case
 
 pytestmark = pytest.mark.filterwarnings(IGNORE_FALSE_GRADIENTS, "ignore:.*last window is empty")
 

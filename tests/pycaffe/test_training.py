@@ -8,7 +8,7 @@ import torch
 
 import caffe
 from torchcaffe import CaffeWarning
-from torchcaffe.memory import Memory
+from torchcaffe.core.memory import Memory
 
 from ..support import pycaffe_training
 from ..support.nets import fc, inputs, write

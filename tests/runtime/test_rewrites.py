@@ -5,7 +5,7 @@ import torch
 
 import torchcaffe
 from torchcaffe.kernels import onednn
-from torchcaffe.layers.forks.ssd import PriorBox
+from torchcaffe.layers.forks.detection.ssd import PriorBox
 from torchcaffe.runtime.net_module import program_of
 
 from ..support.nets import conv, fc, inputs, layer

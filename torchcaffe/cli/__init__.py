@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from importlib import import_module
 
 from .. import __version__
-from ..allocator import tune_allocator
+from ..core.allocator import tune_allocator
 from ..errors import CaffeError, CaffeWarning, printable_lines
 from . import gflags
 from .glog import caffe_log

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .. import __version__, log
-from ..devices import gpu_or_cpu
+from ..core.devices import gpu_or_cpu
+from ..core.options import add_fork_option, add_input_shapes
 from ..errors import UsageError, quoted, warn
 from ..net import Net
-from ..options import add_fork_option, add_input_shapes
 from ..solvers.starting import initial_weights, weights_files
 from .gflags import GLOG_SWITCHES, GLOG_TUNING
 

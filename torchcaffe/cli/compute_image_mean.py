@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.shapes import show
 from ..data.databases import BACKENDS, open_database
 from ..data.datum import read_record, record_name
 from ..errors import FormatError, ShapeError, UsageError
 from ..formats import read_blob, write_blob
 from ..formats.files import check_destination, refuse_overwriting
 from ..log import logger
-from ..shapes import show
 from .caffe_flags import add_flag
 
 _LARGEST_MEAN = 2**28  # bytes

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.shapes import Shape, show
 from ..data.background import in_parallel
 from ..data.databases import BACKENDS, new_database
 from ..data.datum import encoded_datum, pixel_datum
@@ -16,7 +17,6 @@ from ..data.images import encode_image, read_image
 from ..data.shuffling import shuffled
 from ..errors import FormatError, ShapeError, UsageError, warn
 from ..log import logger
-from ..shapes import Shape, show
 from .caffe_flags import add_flag, add_switch
 
 _AT_A_TIME = 64

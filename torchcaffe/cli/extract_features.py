@@ -4,13 +4,13 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..blob import to_array
+from ..core.blob import to_array
+from ..core.shapes import legacy_shape
 from ..data.databases import BACKENDS, new_database
 from ..data.datum import pixel_datum
 from ..errors import UsageError, quoted
 from ..log import logger
 from ..net import Net
-from ..shapes import legacy_shape
 from . import caffe_flags
 
 

@@ -8,12 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..core.options import add_fork_option, add_net_options, net_options
+from ..core.shapes import brief, count
 from ..errors import printable, printable_lines, quoted
 from ..graph import Graph, Node, resolve
 from ..graph.dialects import settle
+from ..graph.reports import cautions_of, problems_of
 from ..graph.weights import match_weights
-from ..options import add_fork_option, add_net_options, net_options
-from ..shapes import brief, count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     definition, weights = settle(args.prototxt, args.weights or None, args.fork_options)
     graph = resolve(definition, **net_options(args))
-    problems, notes = [str(error) for error in graph.problems()], graph.cautions()
+    problems, notes = [str(error) for error in problems_of(graph)], cautions_of(graph)
     if weights:
         match = match_weights(graph, weights)
         problems += [f"{args.weights}: {misfit}" for misfit in match.misfits]

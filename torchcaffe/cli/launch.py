@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from ..allocator import tune_allocator
+from ..core.allocator import tune_allocator
 from ..solvers import ranks
 from . import run_reporting
 

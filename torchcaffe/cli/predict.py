@@ -10,15 +10,15 @@ from urllib.parse import quote
 import numpy as np
 import torch
 
+from ..core.arrays import Array
+from ..core.options import add_allow_python, add_fork_option, add_net_options, net_options
+from ..core.shapes import count, show
 from ..errors import CaffeError, FormatError, ShapeError, UsageError, printable, quoted
 from ..formats import read_definition
-from ..formats.blobs import Array
 from ..formats.files import check_destination, read_text, refuse_overwriting, replacing
 from ..module import load
-from ..module.calling import NamedInputs
-from ..options import add_allow_python, add_fork_option, add_net_options, net_options
 from ..runtime import optimize
-from ..shapes import count, show
+from ..runtime.net_module import NetModule
 from .predict_inputs import add_input_options, read_input
 from .predict_transform import Preparation, preparations
 
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _runs(model: NamedInputs, given: list[str]) -> list[dict[str, str]]:
+def _runs(model: NetModule, given: list[str]) -> list[dict[str, str]]:
     """The file of each input, for each run."""
     names = model.input_names
     named = {name: path for name, _, path in (text.partition("=") for text in given) if path}
@@ -107,7 +107,7 @@ def _runs(model: NamedInputs, given: list[str]) -> list[dict[str, str]]:
 
 
 def _run_model(
-    model: NamedInputs,
+    model: NetModule,
     files: dict[str, str],
     prepare: dict[str, Preparation],
     args: argparse.Namespace,
@@ -163,7 +163,7 @@ def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
 
 
 def _check_destination(
-    args: argparse.Namespace, model: NamedInputs, sources: list[str | None]
+    args: argparse.Namespace, model: NetModule, sources: list[str | None]
 ) -> None:
     suffix = Path(args.save).suffix
     if suffix not in (".npy", ".npz"):

@@ -4,11 +4,11 @@ import argparse
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.extras import require
+from ..core.shapes import Shape, show
 from ..errors import FormatError, ShapeError, UsageError
-from ..extras import require
 from ..formats.arrays import is_npy, read_mean, read_npy
-from ..formats.blobs import Array
-from ..shapes import Shape, show
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:

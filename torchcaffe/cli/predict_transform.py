@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.options import net_options
+from ..core.shapes import Shape, show
 from ..errors import DefinitionError, ShapeError
 from ..formats import Definition
-from ..formats.blobs import Array
 from ..formats.files import require_file
 from ..graph import Node, resolve
-from ..layers.sources import DataStandIn
-from ..module.calling import NamedInputs
-from ..options import net_options
-from ..shapes import Shape, show
+from ..layers.stock.sources import DataStandIn
+from ..runtime.net_module import NetModule
 from .predict_inputs import parse_mean, read_mean_image, subtract_mean
 
 
@@ -40,7 +40,7 @@ class Preparation:
 
 
 def preparations(
-    definition: Definition, model: NamedInputs, args: argparse.Namespace
+    definition: Definition, model: NetModule, args: argparse.Namespace
 ) -> dict[str, Preparation]:
     found = {name: Preparation(tuple(model.input_shapes[name][2:])) for name in model.input_names}
     for node in [] if args.no_transform else _transforming_layers(definition, args):

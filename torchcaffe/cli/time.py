@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..devices import time_when_idle
+from ..core.devices import time_when_idle
 from ..log import logger
 from ..net import Net
 from . import caffe_flags

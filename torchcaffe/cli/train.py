@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
+from ..core.extras import require
 from ..errors import UsageError
-from ..extras import require
 from ..log import logger
 from ..solvers import Solver
 from ..solvers.ranks import in_group, local_rank, own_rank, under_torchrun

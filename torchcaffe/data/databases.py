@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..core.extras import require
 from ..errors import FormatError, UsageError
-from ..extras import require
 from ..formats.files import FilePath, missing_file
 from .leveldb_store import LevelDbStore
 from .lmdb_store import LmdbStore

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from ..blob import to_tensor
+from ..core.blob import to_tensor
 from ..formats.files import FilePath
 from .databases import open_database
 from .datum import read_record

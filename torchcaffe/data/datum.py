@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from ..core.arrays import Array
+from ..core.shapes import count, show
 from ..errors import FormatError
 from ..formats import schema
-from ..formats.blobs import Array
-from ..shapes import count, show
 from .databases import Database
 from .images import decode_image
 from .store import Record

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.arrays import Array
+from ..core.shapes import Shape
 from ..errors import CaffeError, DefinitionError, UsageError
-from ..formats.blobs import Array
 from ..formats.files import FilePath
 from ..formats.schema import Message
 from ..layers import Context, Source
-from ..shapes import Shape
 from .background import Prefetcher
 
 _Item = TypeVar("_Item")

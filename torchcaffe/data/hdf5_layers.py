@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 import torch
 
+from ..core.arrays import Array
+from ..core.limits import MAX_COUNT
+from ..core.shapes import count, show
 from ..errors import DefinitionError, FormatError, ShapeError, UsageError, quoted
-from ..formats.blobs import Array
 from ..formats.files import FilePath, require_file
 from ..formats.hdf5 import DAMAGE
 from ..formats.schema import Message
-from ..limits import MAX_COUNT
-from ..shapes import count, show
 from .feed import Batches, Feed, Reader, retried
 from .lists import listed_lines, words
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import h5py
 from torch import Tensor
 
-from ..blob import to_array
+from ..core.arrays import Array
+from ..core.blob import to_array
+from ..core.shapes import Shape, count, legacy_shape
 from ..errors import DefinitionError, FormatError, ShapeError, UsageError
-from ..formats.blobs import Array
 from ..formats.files import FilePath, refuse_overwriting, replacing
 from ..formats.hdf5 import DAMAGE
 from ..formats.schema import Message
 from ..layers import Context
-from ..layers.sources import HDF5OutputStandIn
-from ..shapes import Shape, count, legacy_shape
+from ..layers.stock.sources import HDF5OutputStandIn
 
 _CHUNK_VALUES = 2**12
 _INDEX_BYTES, _SLACK_BYTES = 256, 2**16  # what HDF5 may add for each chunk, and for a dataset

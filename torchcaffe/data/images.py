@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.extras import require
 from ..errors import FormatError, UsageError, printable
-from ..extras import require
-from ..formats.blobs import Array
 from ..formats.files import missing_file
 from ..log import logger
 

@@ -11,8 +11,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
+from ..core.extras import require
 from ..errors import FormatError
-from ..extras import require
 from .open_file import OpenFile
 from .store import CHANGED, Record, digest, first_chunk
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import IO, Any
 
+from ..core.extras import require
 from ..errors import FormatError
-from ..extras import require
 from . import lmdb_reader
 from .open_file import OpenFile
 from .store import CHANGED, CHUNK_BYTES, CHUNK_RECORDS, Record, digest

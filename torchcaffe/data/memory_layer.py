@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.shapes import Shape, count, show
 from ..errors import DefinitionError, ShapeError, UsageError, warn
 from ..formats.schema import Message
 from ..layers import Context, Source
-from ..shapes import Shape, count, show
 from .feed import Reader
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from ..errors import UsageError, quoted
 from ..formats.schema import Message
 from ..layers import Layer, find_layer_type
-from ..layers.sources import HDF5OutputStandIn
+from ..layers.stock.sources import HDF5OutputStandIn
 from .feed import Reader
 from .hdf5_layers import HDF5Data
 from .hdf5_output import HDF5Output

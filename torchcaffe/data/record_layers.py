@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from ..core.arrays import Array
 from ..errors import DefinitionError, FormatError, ShapeError
-from ..formats.blobs import Array
 from ..formats.schema import Message, enum_name
 from .background import in_parallel
 from .databases import open_database

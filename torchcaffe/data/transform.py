@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.shapes import Shape, show
 from ..errors import DefinitionError, ShapeError
 from ..formats.arrays import read_mean
-from ..formats.blobs import Array
 from ..formats.files import require_file
 from ..formats.schema import Message
-from ..shapes import Shape, show
 
 
 class Transformer:

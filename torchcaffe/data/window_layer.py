@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.shapes import show
 from ..errors import DefinitionError, FormatError, ShapeError
-from ..formats.blobs import Array
 from ..formats.files import require_file
 from ..formats.schema import Message
-from ..shapes import show
 from .background import in_parallel
 from .feed import Batches, Feed, Reader, retried
 from .images import read_image, resize_image

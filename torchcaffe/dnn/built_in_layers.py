@@ -6,17 +6,19 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.shapes import Shape, canonical_axis, count, require_axes, require_same, show
 from ..errors import DefinitionError, ShapeError
 from ..formats.schema import Message
-from ..layers import Context, Layer, Param, eltwise, mvn, pooling, scale, views
+from ..layers import Context, Layer, Param
 from ..layers.base import MANY, Tops
-from ..layers.forks import face, segnet
-from ..layers.forks.ssd.detection_output import DetectionOutput
-from ..layers.forks.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
-from ..layers.forks.ssd.prior_box import PriorBox
+from ..layers.forks.detection.ssd.detection_output import DetectionOutput
+from ..layers.forks.detection.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
+from ..layers.forks.detection.ssd.prior_box import PriorBox
+from ..layers.forks.face import unit_norm
+from ..layers.forks.segmentation import segnet
 from ..layers.helpers import as_tuple, differ_only_in_ones
 from ..layers.registry import find_layer_type, find_variant
-from ..shapes import Shape, canonical_axis, count, require_axes, require_same, show
+from ..layers.stock import eltwise, mvn, pooling, scale, views
 
 
 class Identity(Layer):
@@ -157,7 +159,7 @@ class MVN(_KeepsAxes, mvn.MVN):
     pass
 
 
-class UnitNorm(_KeepsAxes, face.UnitNorm):
+class UnitNorm(_KeepsAxes, unit_norm.UnitNorm):
     pass
 
 
@@ -166,7 +168,7 @@ _REPLACED: dict[type[Layer], type[Layer]] = {
     DetectionOutput: OpenCVDetectionOutput,
     PriorBox: OpenCVPriorBox,
     eltwise.Eltwise: Eltwise,
-    face.UnitNorm: UnitNorm,
+    unit_norm.UnitNorm: UnitNorm,
     mvn.MVN: MVN,
     views.Reshape: Reshape,
 }

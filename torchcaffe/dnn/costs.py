@@ -1,13 +1,13 @@
 """OpenCV's own count of a layer's operations, which `getFLOPS` gives."""
 
+from ..core.shapes import Shape, count
 from ..graph import Node
-from ..layers.convolution import Convolution, Deconvolution
-from ..layers.forks.ssd.prior_box import PriorBox
-from ..layers.lrn import LRN
-from ..layers.mvn import MVN
-from ..layers.pointwise import Power
-from ..layers.pooling import Pooling
-from ..shapes import Shape, count
+from ..layers.forks.detection.ssd.prior_box import PriorBox
+from ..layers.stock.convolution import Convolution, Deconvolution
+from ..layers.stock.lrn import LRN
+from ..layers.stock.mvn import MVN
+from ..layers.stock.pointwise import Power
+from ..layers.stock.pooling import Pooling
 
 # For each value of each bottom, by OpenCV's name of the type.
 _PER_VALUE = {

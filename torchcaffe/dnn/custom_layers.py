@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import layers
+from ..core.shapes import Shape, show
 from ..errors import ShapeError, UsageError
 from ..layers.helpers import differ_only_in_ones
-from ..shapes import Shape, show
 from .opencv import as_floats, mat_shape, raising_cv2_errors
 
 _classes: dict[str, list[Any]] = {}

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.shapes import Shape, count, show
 from ..errors import UsageError, WeightsError
 from ..formats import StoredBlob
-from ..formats.blobs import Array
 from ..graph import Node
-from ..shapes import Shape, count, show
 from .opencv import as_floats, mat_shape, raising_cv2_errors, refused
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
+from ..core.arrays import Array
+from ..core.shapes import show
 from ..errors import UsageError
-from ..formats.blobs import Array
-from ..shapes import show
 from .net import Net
 from .opencv import native, raising_cv2_errors
 from .reading import caffe_sources, readNet

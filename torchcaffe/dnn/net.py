@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.arrays import Array
+from ..core.shapes import count, show
 from ..errors import UsageError, quoted, warn
-from ..formats.blobs import Array
-from ..shapes import count, show
 from . import constants
 from .opencv import as_floats, mat_shape, raising_cv2_errors, refused, tick_frequency
 from .outline import Outline

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.extras import require
+from ..core.shapes import Shape
 from ..errors import CaffeError, UnsupportedError, UsageError
-from ..extras import require
-from ..formats.blobs import Array
-from ..shapes import Shape
 
 # OpenCV's own members of cv2.dnn, where `install` has put others in their place.
 displaced: dict[str, Any] = {}

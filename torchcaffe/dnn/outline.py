@@ -4,19 +4,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..collector import paused_collection
+from ..core.collector import paused_collection
+from ..core.names import claim_name
+from ..core.options import ORIGINAL_CROP, with_original_crop
 from ..errors import UnsupportedError
 from ..formats import Definition, StoredLayer, StoredWeights, schema
 from ..formats.schema import Message
 from ..graph import Graph, Node, resolve
 from ..graph.crop_offsets import shifted_crops
 from ..graph.dialects import settle
+from ..graph.reports import problems_of
 from ..graph.state import State
 from ..graph.weights import match_weights, spelling, stored_values
-from ..layers.python import refusal
 from ..layers.registry import find_layer_type, find_variant
-from ..module.selection import claim_name
-from ..options import ORIGINAL_CROP, with_original_crop
+from ..layers.stock.python import refusal
 from .custom_layers import registered_class
 from .layer import Layer
 
@@ -182,5 +183,5 @@ def _refuse_unsupported(graph: Graph) -> None:
     origins = {None, *(node.origin for node in nodes)}
     unknown = [f for f in graph.definition.unknown if f.layer in origins or f.path == ("type",)]
     closed = replace(graph, nodes=nodes, definition=replace(graph.definition, unknown=unknown))
-    if errors := [error for error in closed.problems() if isinstance(error, UnsupportedError)]:
+    if errors := [error for error in problems_of(closed) if isinstance(error, UnsupportedError)]:
         raise UnsupportedError("this net cannot run:\n  " + "\n  ".join(map(str, errors)))

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ..extras import require
-from ..options import listed
+from ..core.extras import require
+from ..core.options import listed
 from . import constants
 from .custom_layers import registerLayer, unregisterLayer
 from .models import MODELS, Model, is_for_caffe

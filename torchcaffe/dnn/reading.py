@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..collector import paused_collection
+from ..core.collector import paused_collection
 from ..errors import FormatError, UsageError
 from ..formats import (
     Definition,

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from .. import layers
-from ..collector import paused_collection
+from ..core.arrays import Array
+from ..core.collector import paused_collection
+from ..core.names import claim_name
+from ..core.shapes import Shape, count, show
 from ..errors import UsageError, WeightsError, quoted, warn
 from ..formats import StoredLayer, StoredWeights
-from ..formats.blobs import Array
 from ..formats.schema import Message
 from ..graph import Graph
 from ..graph.crop_offsets import describe_shift
+from ..graph.reports import check_graph
 from ..graph.weights import match_weights, spelling
-from ..layers.joining import Crop
+from ..layers.stock.joining import Crop
 from ..module.loading import build_module
-from ..module.selection import Selection, claim_name
+from ..module.selection import Selection
 from ..runtime import OptimizedModule
-from ..shapes import Shape, count, show
 from .built_in_layers import Eltwise, MaxUnpool, opencv_class
 from .custom_layers import CustomLayer, registered_class
 from .custom_params import layer_params
@@ -93,7 +95,7 @@ class Runner:
         """The whole net, for inputs of those shapes."""
         self._forget_changed()
         graph, _ = self._select(shapes, None)[0].resolve()
-        graph.check(quiet=True)
+        check_graph(graph, quiet=True)
         return graph
 
     def _forget_changed(self) -> None:
@@ -131,7 +133,7 @@ class Runner:
         graph, _ = selection.resolve()
         if unset := [blob.name for blob in graph.inputs if blob.name not in shapes]:
             raise UsageError(f"{selection.source}: call setInput for {quoted(unset)} first")
-        graph.check(quiet=True)
+        check_graph(graph, quiet=True)
         # A sum of whole maps stays Caffe's, which can be fused with the convolution before it.
         for node in (node for node in graph.nodes if isinstance(node.layer, Eltwise)):
             if all(count(shape[2:]) > 1 for shape in node.bottom_shapes):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.arrays import Array
+from ..core.shapes import Shape, count
 from ..errors import UsageError, did_you_mean, quoted
-from ..formats.blobs import Array
 from ..formats.dot import dot_string
 from ..formats.files import FilePath, replacing
 from ..graph import Node
-from ..shapes import Shape, count
 from .costs import flops
 from .layer import Layer
 from .opencv import raising_cv2_errors, refused

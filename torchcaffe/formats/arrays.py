@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.arrays import Array
 from ..errors import FormatError
-from .blobs import Array, read_blob
+from .blobs import read_blob
 from .files import FilePath
 
 

@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ..core.arrays import Array
+from ..core.limits import MAX_AXES, MAX_MESSAGE_BYTES
+from ..core.shapes import Shape, count, show
 from ..errors import FormatError, UsageError
-from ..limits import MAX_AXES, MAX_MESSAGE_BYTES
-from ..shapes import Shape, count, show
 from . import schema
 from .files import FilePath, failed_download, read_message, replacing
 from .framing import Chunks, framed
 from .schema import Message
 
-Array = NDArray[Any]
 _Result = TypeVar("_Result")
 
 _LEGACY_AXES = ("num", "channels", "height", "width")

@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from ..core.limits import MAX_MESSAGE_BYTES
 from ..errors import FormatError, UsageError
-from ..limits import MAX_MESSAGE_BYTES
 from . import blobs, schema
 from .files import FilePath, check_message_size, failed_download, is_binary, replacing
 from .framing import Chunks, Field, fields, framed

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..core.limits import MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
 from ..errors import CaffeError, FormatError, UsageError
-from ..limits import MAX_MESSAGE_BYTES, MAX_TEXT_BYTES
 
 FilePath = str | os.PathLike[str]
 

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 import h5py
 
+from ..core.arrays import Array
+from ..core.limits import MAX_PARAMETERS
 from ..errors import FormatError, UsageError, quoted
-from ..limits import MAX_PARAMETERS
-from .blobs import Array, StoredBlob
+from .blobs import StoredBlob
 from .files import FilePath, replacing
 from .stored import StoredLayer, StoredWeights, decode_name, encode_name
 

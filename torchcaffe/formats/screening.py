@@ -2,8 +2,8 @@
 
 import re
 
+from ..core.limits import MAX_LAYERS, MAX_NESTING, MAX_TEXT_BYTES
 from ..errors import FormatError
-from ..limits import MAX_LAYERS, MAX_NESTING, MAX_TEXT_BYTES
 from .files import PLACEHOLDER, failed_download, is_binary
 from .spelling import COMMENT, STRING, line_at, respelled, with_newlines
 

@@ -2,8 +2,8 @@
 
 from itertools import cycle
 
+from ..core.shapes import show
 from ..errors import DefinitionError
-from ..shapes import show
 from .schema import Message, enum_name
 from .upgrade_v0 import copy_field, upgrade_v0
 

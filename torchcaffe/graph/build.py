@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 
+from ..core.shapes import Shape, check_blob_shape, count, show
 from ..errors import (
     CaffeError,
     DefinitionError,
@@ -24,10 +25,9 @@ from ..layers import Layer, Source, find_layer_type, layer_types
 from ..layers.base import MANY
 from ..layers.flags import check_flags
 from ..layers.forks.refusals import REFUSALS
-from ..layers.python import refusal
 from ..layers.registry import find_variant
-from ..layers.sources import DataStandIn
-from ..shapes import Shape, check_blob_shape, count, show
+from ..layers.stock.python import refusal
+from ..layers.stock.sources import DataStandIn
 from .early_blobs import EarlyBlobs
 from .nodes import AUTOMATIC, Graph, GraphBlob, Node
 from .params import ParamTable

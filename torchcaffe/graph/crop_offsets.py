@@ -7,11 +7,11 @@ fork, we follow only a layer's first bottom.
 from fractions import Fraction
 from typing import NamedTuple
 
+from ..core.shapes import Shape, show
 from ..errors import CaffeError
 from ..formats.schema import Message
-from ..layers.convolution_geometry import GeometrySettings
-from ..layers.pooling import read_window
-from ..shapes import Shape, show
+from ..layers.stock.convolution_geometry import GeometrySettings
+from ..layers.stock.pooling import read_window
 
 _KEEP_POSITIONS = frozenset(
     """

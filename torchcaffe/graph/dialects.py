@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from ..core.options import FORK_OPTIONS, ORIGINAL_CROP, listed
 from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
 from ..formats import Definition, StoredBlob, StoredWeights, read_definition, read_weights
 from ..formats.schema import Message, given, to_text
-from ..layers.forks.intel import is_intels
-from ..layers.forks.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
-from ..layers.forks.pspnet import BN_FIELDS
-from ..layers.forks.segnet import SEGNET_BN_FIELDS
+from ..layers.forks.segmentation.pspnet import BN_FIELDS
+from ..layers.forks.segmentation.segnet import SEGNET_BN_FIELDS
+from ..layers.forks.vendors.intel import is_intels
+from ..layers.forks.vendors.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
 from ..layers.registry import is_users_type
-from ..options import FORK_OPTIONS, ORIGINAL_CROP, listed
 from .build import DefinitionLike
 from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset, shifted_crops
 from .weights import SETTLED_TYPES, WeightsLike, spelling

@@ -2,9 +2,9 @@
 
 import torch
 
-from ..blob import Blob
+from ..core.blob import Blob
 from ..layers import Source
-from ..layers.python import PythonLayer
+from ..layers.stock.python import PythonLayer
 from .nodes import GraphBlob, Node
 
 

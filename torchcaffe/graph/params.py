@@ -1,10 +1,10 @@
 """Resolves a layer's `param` entries and inline blobs."""
 
+from ..core.limits import MAX_PARAMETERS
+from ..core.shapes import count, show
 from ..errors import DefinitionError, ShapeError, WeightsError
 from ..formats import StoredBlob, blobs
 from ..formats.schema import Message, enum_name
-from ..limits import MAX_PARAMETERS
-from ..shapes import count, show
 from .nodes import GraphParam, Node
 
 

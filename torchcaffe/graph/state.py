@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..core.options import listed
 from ..errors import UsageError
 from ..formats.schema import Message
-from ..options import listed
 
 Phase = str | int
 TRAIN, TEST = 0, 1

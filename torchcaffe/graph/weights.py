@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..blob import to_array, to_tensor
+from ..core.arrays import Array
+from ..core.blob import to_array, to_tensor
+from ..core.shapes import count, show
 from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
-from ..formats.blobs import Array
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
-from ..shapes import count, show
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..shapes import Shape, count
+from ..core.shapes import Shape, count
 from . import onednn
 from .modes import is_eager_on_cpu
 from .onednn import Kernel
@@ -143,15 +143,14 @@ def _strided_point_gradients(
     wide = g if how.transposed else x
     margins = [n for pad in reversed(how.pad) for n in (pad, pad)]
     padded = F.pad(wide, margins) if any(margins) else wide
-    met = (..., *(slice(None, None, stride) for stride in how.stride))
+    met = tuple(slice(None, None, stride) for stride in (1, 1, *how.stride))
     if how.transposed:
         dx, dw, _ = gradients(padded[met], x, weight, unstrided, (*mask[:2], False))
         return dx, dw, g.sum([0, *range(2, g.dim())]) if mask[2] else g
     dx, dw, db = gradients(g, padded[met], weight, unstrided, mask)
     if mask[0]:
-        last = dx.dim() == 4 and is_eager_on_cpu(dx) and dx.stride(1) == 1
         spread = dx.new_empty(padded.shape)
-        if last:
+        if dx.dim() == 4 and is_eager_on_cpu(dx) and dx.stride(1) == 1:
             spread = torch.empty_like(spread, memory_format=torch.channels_last)
         spread.zero_()[met] = dx
         dx = F.pad(spread, [-n for n in margins]) if any(margins) else spread

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..shapes import Shape
+from ..core.shapes import Shape
 from .modes import is_eager_on_cpu
 
 Kernel = Callable[..., Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..shapes import Shape
+from ..core.shapes import Shape
 from .modes import is_eager_on_cpu
 from .onednn import Kernel
 

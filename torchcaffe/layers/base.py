@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 
+from ..core.fillers import Filler
+from ..core.shapes import Shape
 from ..errors import UsageError
-from ..fillers import Filler
 from ..formats import StoredBlob
 from ..formats.schema import Message
 from ..kernels.convolution import Sliding
 from ..kernels.onednn import Kernel, Rectifier
-from ..shapes import Shape
 from .context import Context
 
 Tops = Tensor | Sequence[Tensor]

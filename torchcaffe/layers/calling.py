@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..core.shapes import Shape, check_blob_shape, count, show
 from ..errors import ShapeError
 from ..kernels.modes import is_plain
-from ..shapes import Shape, check_blob_shape, count, show
 from .base import Layer
 from .context import Context
 from .helpers import as_tuple

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from ..core.shapes import Shape
 from ..errors import UsageError
-from ..shapes import Shape
 
 
 class _Undeclared:

@@ -115,4 +115,6 @@ class _Refusal(torch.autograd.Function):
     def backward(tape: Any, *unused: Any) -> NoReturn:
         raise UsageError(tape.text)
 
-    jvp = backward
+    @staticmethod
+    def jvp(tape: Any, *unused: Any) -> NoReturn:
+        raise UsageError(tape.text)

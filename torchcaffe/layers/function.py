@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices import without_autocast
+from ..core.precision import without_autocast
 from ..errors import CaffeError, UsageError, warn
 from ..kernels.modes import forward_mode_depth, runs_while_tracing
 from . import derivatives

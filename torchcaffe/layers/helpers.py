@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.limits import MAX_AXES
+from ..core.shapes import Shape
 from ..errors import ShapeError
-from ..limits import MAX_AXES
-from ..shapes import Shape
 
 aten = torch.ops.aten
 

@@ -10,7 +10,6 @@ from .base import Layer, Origin
 from .flags import check_flags
 
 _LayerClass = TypeVar("_LayerClass", bound=type[Layer])
-_Decorator = Callable[[_LayerClass], _LayerClass]
 
 _types: dict[str, type[Layer]] = {}
 _variants: dict[str, list[tuple[Callable[[Message], bool], type[Layer]]]] = {}
@@ -21,7 +20,7 @@ def register_layer(
     *,
     blocks: Mapping[str, Mapping[str, object]] | None = None,
     replace: bool = False,
-) -> _Decorator[_LayerClass]:
+) -> Callable[[_LayerClass], _LayerClass]:
     """Class decorator that makes a Layer available as `type: "<name>"`.
 
     `blocks` declares settings that Caffe's schema lacks, by their defaults:
@@ -50,14 +49,14 @@ def register_layer(
     return register
 
 
-def stock_layer(name: str) -> _Decorator[_LayerClass]:
+def stock_layer(name: str) -> Callable[[_LayerClass], _LayerClass]:
     """Class decorator for a type of BVLC Caffe."""
     return lambda cls: register_layer(name)(_ours(cls, "stock"))
 
 
 def fork_layer(
     name: str, applies: Callable[[Message], bool] | None = None
-) -> _Decorator[_LayerClass]:
+) -> Callable[[_LayerClass], _LayerClass]:
     """Class decorator for a fork's type; or for another meaning of a name, where it `applies`."""
 
     def register(cls: _LayerClass) -> _LayerClass:

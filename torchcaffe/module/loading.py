@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..collector import paused_collection
-from ..devices import Device, usable_device
+from ..core.collector import paused_collection
+from ..core.devices import Device, usable_device
+from ..core.precision import NARROW_TYPES
 from ..formats import StoredBlob, StoredWeights
-from ..graph import DefinitionLike, GraphParam, Phase
+from ..graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from ..graph.dialects import settle
+from ..graph.reports import check_graph
 from ..graph.weights import WeightsLike, initial_tensor, stored_values
-from ..runtime.precision import NARROW_TYPES
 from ..runtime.site import Site
 from .layer import layer_module
 from .model import CaffeModule, files_of
@@ -66,13 +67,25 @@ def build_module(
 ) -> CaffeModule:
     like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
     graph, keys = selection.resolve()
-    graph.check()
+    check_graph(graph)
     stored = stored_values(graph, weights, not graph.state.training if strict is None else strict)
     del weights
     tensors = {p: _tensor(p, stored.pop(p, None), like, adopt) for p in graph.params}
+    return assembled(selection, graph, keys, tensors, like)
+
+
+def assembled(
+    selection: Selection,
+    graph: Graph,
+    keys: Mapping[Node, str],
+    values: Mapping[GraphParam, Tensor],
+    like: Tensor,
+) -> CaffeModule:
+    """The module of a checked graph, which takes those tensors over."""
+    held = {p: nn.Parameter(x, p.lr_mult != 0) if p.spec.learned else x for p, x in values.items()}
     layers = {
         keys[node]: layer_module(
-            node.layer, Site.of(node, selection.source), [tensors[p] for p in node.params], like
+            node.layer, Site.of(node, selection.source), [held[p] for p in node.params], like
         )
         for node in graph.nodes
         if node in keys
@@ -81,7 +94,6 @@ def build_module(
 
 
 def _tensor(param: GraphParam, stored: StoredBlob | None, like: Tensor, adopt: bool) -> Tensor:
-    learned = param.spec.learned
-    dtype = like.dtype if learned or like.dtype not in NARROW_TYPES else torch.float32
-    tensor = initial_tensor(param, stored, dtype, like.device, adopt)
-    return nn.Parameter(tensor, param.lr_mult != 0) if learned else tensor
+    is_statistic = like.dtype in NARROW_TYPES and not param.spec.learned
+    dtype = torch.float32 if is_statistic else like.dtype
+    return initial_tensor(param, stored, dtype, like.device, adopt)

@@ -12,16 +12,17 @@ import torch
 from google.protobuf import text_format
 from torch import nn
 
+from ..core.fillers import Filler
 from ..errors import FormatError
-from ..fillers import Filler
 from ..formats import Definition, schema
 from ..formats.scan import UnknownField
 from ..formats.schema import Message
 from ..graph import resolve
+from ..graph.reports import check_graph
 from ..layers import Layer, Param
-from ..layers.python import PythonLayer
 from ..layers.registry import find_layer_type, find_variant
-from ..layers.user_layer import own_state
+from ..layers.stock.python import PythonLayer
+from ..layers.stock.user_layer import own_state
 from ..runtime.site import Site
 from .layer import LayerModule, layer_module
 from .model import CaffeModule, selection_of
@@ -108,7 +109,7 @@ def _made(spec: Message, extra: Record) -> Layer | None:
     if "values" not in extra:
         return None
     kind = extra.get("class") or find_variant(spec) or find_layer_type(spec.type)
-    layer = object.__new__(kind)  # type: ignore[arg-type]
+    layer: Any = object.__new__(kind)  # type: ignore[arg-type]
     vars(layer).update(extra["values"])
     if not extra.get("is_whole"):
         layer.__init__(spec)
@@ -136,7 +137,7 @@ def _restore_layer(record: Record) -> LayerModule:
     maker = _Maker({(spec.name, spec.type): extra})
     selection = Selection(definition, None, {}, "test", 0, [], "instance" in extra, maker)
     graph = resolve(definition, make_layer=selection.layer_for)
-    graph.check(quiet=True)
+    check_graph(graph, quiet=True)
     node = next(node for node in reversed(graph.nodes) if not node.inserted)
     vars(node.layer).update(extra.get("values", {}))
     if isinstance(node.layer, PythonLayer):
@@ -154,5 +155,5 @@ def _restore_model(record: Record) -> CaffeModule:
     maker = _Maker(record["extras"]) if record["extras"] else None
     selection = Selection(definition, **{name: record[name] for name in options}, make_layer=maker)
     graph, keys = selection.resolve()
-    graph.check(quiet=True)
+    check_graph(graph, quiet=True)
     return CaffeModule(selection, graph, keys, {})

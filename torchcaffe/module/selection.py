@@ -4,14 +4,15 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ..core.names import claim_name
+from ..core.options import listed
 from ..formats import Definition, read_definition
 from ..formats.schema import Message
 from ..graph import DefinitionLike, Graph, Node, Phase, prune, resolve
 from ..graph.build import LayerMaker, StoredShapes
 from ..graph.nodes import AUTOMATIC
 from ..layers import Layer
-from ..layers.python import python_layer
-from ..options import listed
+from ..layers.stock.python import python_layer
 from .keys import module_keys
 
 
@@ -74,14 +75,6 @@ class Selection:
         if made is None and self.allow_python:
             return python_layer(spec, True, self.input_shapes)
         return made
-
-
-def claim_name(name: str, taken: set[str]) -> str:
-    """That name, with underscores appended until it is free. It is taken from then on."""
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
 
 
 def _with_unnamed_losses(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from ..blob import Blob
+from ..core.blob import Blob
 from ..graph import Node
 from ..graph.params import is_borrowed
 from .layer import NetLayer

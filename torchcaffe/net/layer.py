@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..blob import Blob
+from ..core.blob import Blob
+from ..core.fixed import FixedList
+from ..core.memory import Memory
+from ..core.shapes import Shape, check_blob_shape, count, show
 from ..errors import ShapeError, UsageError
-from ..fixed import FixedList
 from ..graph import Node
 from ..graph.backward import BackwardPlan
 from ..kernels.modes import is_observed
 from ..layers import Context, Source
 from ..layers.calling import Caller, Prepared, Situation
 from ..layers.helpers import as_tuple
-from ..memory import Memory
-from ..shapes import Shape, check_blob_shape, count, show
 
 
 class NetLayer:

@@ -10,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..allocator import SizeWatch
-from ..blob import Blob, to_tensor
-from ..collector import paused_collection
+from ..core.allocator import SizeWatch
+from ..core.blob import Blob, to_tensor
+from ..core.collector import paused_collection
+from ..core.devices import Device, usable_device
+from ..core.fixed import FixedAttributes, FixedDict, FixedList
+from ..core.precision import exact
+from ..core.shapes import Shape
 from ..data.feed import Feed, Reader
 from ..data.hdf5_layers import hdf5_inputs
 from ..data.memory_layer import MemoryData
 from ..data.opening import open_layer
-from ..devices import Device, exact, usable_device
 from ..errors import (
     CaffeError,
     ShapeError,
@@ -26,7 +29,6 @@ from ..errors import (
     quoted,
     warn,
 )
-from ..fixed import FixedAttributes, FixedDict, FixedList
 from ..formats import StoredWeights, write_weights
 from ..formats.files import FilePath, needed_by
 from ..formats.schema import Message
@@ -34,10 +36,10 @@ from ..graph import DefinitionLike, Phase, resolve
 from ..graph.backward import plan_backward
 from ..graph.dialects import settle
 from ..graph.early_blobs import EarlyBlobs
+from ..graph.reports import check_graph
 from ..graph.weights import WeightsLike, stored_values
 from ..layers import Layer
-from ..layers.python import PythonLayer, python_layer
-from ..shapes import Shape
+from ..layers.stock.python import PythonLayer, python_layer
 from . import debug_info
 from .layer import NetLayer
 from .parameters import Parameters
@@ -105,7 +107,7 @@ class Net(FixedAttributes):
             make_layer=make_layer,
             early_blobs=early_blobs,
         )
-        graph.check()
+        check_graph(graph)
         self._graph = graph
         self.name: str = graph.definition.message.name
         self.phase = "train" if graph.state.training else "test"

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..blob import Blob, to_array
+from ..core.blob import Blob, to_array
+from ..core.shapes import show
 from ..errors import WeightsError
 from ..formats import StoredBlob, StoredWeights
 from ..graph import Graph, GraphParam, Node
 from ..graph.weights import initial_tensor, to_stored
-from ..layers.python import PythonLayer
-from ..shapes import show
+from ..layers.stock.python import PythonLayer
 from .layer import NetLayer
 
 

@@ -1,7 +1,7 @@
 """Runs a Python layer directly on a net's blobs."""
 
-from ..layers.python import PythonLayer
-from ..layers.user_layer import UserLayer
+from ..layers.stock.python import PythonLayer
+from ..layers.stock.user_layer import UserLayer
 from .layer import NetLayer
 
 

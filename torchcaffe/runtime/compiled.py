@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from ..devices import exact
+from ..core.precision import exact
 from ..errors import UsageError, warn
 from ..kernels.compiling import CompilerMissing, Untraceable, compile_frozen
 from ..layers import Source

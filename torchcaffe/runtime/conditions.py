@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..devices import is_autocasting
+from ..core.precision import is_autocasting
 from ..kernels import modes, onednn
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..allocator import SizeWatch
-from ..blob import to_tensor
-from ..devices import is_autocasting
+from ..core.allocator import SizeWatch
+from ..core.blob import to_tensor
+from ..core.precision import is_autocasting
+from ..core.shapes import Shape
 from ..errors import UsageError, quoted
-from ..shapes import Shape
 from .conditions import PLAIN, Conditions, conditions_for
 from .loop import Runner
 from .program import Program

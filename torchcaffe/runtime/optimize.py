@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..devices import without_autocast
+from ..core.precision import NARROW_TYPES, without_autocast
 from ..errors import UsageError
 from .compiled import Compiler
 from .conditions import PLAIN, Conditions, conditions_for
 from .net_module import NetModule, program_of, set_program, source_of
 from .passes import rewritten
-from .precision import NARROW_TYPES
 from .unit import is_unwatched
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-NARROW_TYPES = (torch.float16, torch.bfloat16)
+from ..core.precision import NARROW_TYPES
 
 
 def working_types(

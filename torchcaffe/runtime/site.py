@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..core.shapes import Shape
 from ..formats.schema import Message
 from ..graph import Node
 from ..layers import Param
-from ..shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,19 @@ class Site:
 
     @classmethod
     def of(cls, node: Node, source: str) -> "Site":
-        label, counts = f"{source}: {node.label}", (len(node.bottoms), len(node.tops))
-        details = (node.param_specs, node.in_place, node.training)
-        shapes = (node.bottom_shapes, node.top_shapes)
-        return cls(node.name, node.type, label, *counts, *details, *shapes, node.message)
+        return cls(
+            node.name,
+            node.type,
+            f"{source}: {node.label}",
+            len(node.bottoms),
+            len(node.tops),
+            node.param_specs,
+            node.in_place,
+            node.training,
+            node.bottom_shapes,
+            node.top_shapes,
+            node.message,
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Site":
         return self

@@ -7,15 +7,16 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from ..core.precision import NARROW_TYPES
+from ..core.shapes import Shape, show
 from ..errors import CaffeError, ShapeError, UsageError
 from ..kernels import modes
 from ..layers import Layer, Source
 from ..layers.calling import Caller, Prepared, Situation
 from ..layers.function import Call, Notice, TransformableFunction, function_for, warn_of_flaw
 from ..layers.helpers import largest_of
-from ..shapes import Shape, show
 from .conditions import Conditions, conditions_for
-from .precision import NARROW_TYPES, working_types
+from .precision import working_types
 from .site import Site
 
 

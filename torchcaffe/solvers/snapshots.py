@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..blob import to_array
+from ..core.blob import to_array
+from ..core.limits import MAX_MESSAGE_BYTES
 from ..errors import DivergenceError, UsageError, WeightsError, warn
 from ..formats import hdf5, read_weights
 from ..formats.files import FilePath, check_destination, replacing
 from ..formats.schema import enum_name
 from ..formats.solver_state import read_solver_state, write_solver_state
 from ..graph.weights import match_weights
-from ..limits import MAX_MESSAGE_BYTES
 from ..log import logger
 from ..net import Net
 from .settings import SolverFile

@@ -8,13 +8,14 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ..devices import Device, exact, gpu_or_cpu, usable_device
+from ..core.devices import Device, gpu_or_cpu, usable_device
+from ..core.options import listed
+from ..core.precision import exact
 from ..errors import DivergenceError, UsageError, warn
 from ..formats.files import FilePath
 from ..formats.schema import enum_name
 from ..log import logger
 from ..net import Net
-from ..options import listed
 from .interrupts import holding_signals
 from .losses import Losses
 from .optimizers import CaffeOptimizer

@@ -4,12 +4,12 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..blob import to_array, to_tensor
+from ..core.blob import to_array, to_tensor
+from ..core.shapes import show
 from ..errors import WeightsError
 from ..formats import StoredBlob
 from ..formats.solver_state import SolverState
 from ..net import Net
-from ..shapes import show
 from .configure import make_optimizer, make_scheduler
 from .schedule import LRPolicy
 from .settings import SolverFile

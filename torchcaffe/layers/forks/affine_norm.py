@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...core.shapes import Shape, count, show
 from ...errors import ShapeError
 from ...kernels.normalisation import batch_gradients
-from ...shapes import Shape, count, show
 from ..base import Layer
 from ..context import Context
 from ..helpers import differ_only_in_ones, per_channel

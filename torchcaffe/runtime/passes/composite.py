@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ...core.shapes import Shape
 from ...layers import Context, Layer, Param
 from ...layers.base import Tops
-from ...shapes import Shape
 from ..conditions import conditions_for
 from ..loop import Runner
 from ..program import Program, Step

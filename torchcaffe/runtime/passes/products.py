@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...core.shapes import count
 from ...kernels import convolution, onednn
 from ...kernels.onednn import Kernel, Rectifier
 from ...layers import Context
 from ...layers.base import Product, Tops
-from ...shapes import count
 from ..program import Program, Step
 from ..unit import Unit
 from .affine import Terms, affine_run

@@ -1,0 +1,1 @@
+"""What only an export to ONNX needs."""

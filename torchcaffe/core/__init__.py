@@ -1,0 +1,1 @@
+"""Tensors, shapes, devices and limits, on which everything else rests."""

@@ -1,0 +1,3 @@
+"""Face recognition."""
+
+from . import center_loss, unit_norm  # noqa: F401

@@ -1,0 +1,3 @@
+"""MobileNet, ShuffleNet, SENet and their like."""
+
+from . import activations, depthwise, senet, shufflenet  # noqa: F401

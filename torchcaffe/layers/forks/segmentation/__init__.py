@@ -1,0 +1,3 @@
+"""SegNet, PSPNet and HED."""
+
+from . import hed, pspnet, segnet  # noqa: F401

@@ -1,0 +1,3 @@
+"""Nets over clips."""
+
+from . import nd  # noqa: F401

@@ -1,0 +1,69 @@
+"""Local response normalisation."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.shapes import Shape, require_axes
+from ...errors import DefinitionError
+from ...formats.schema import Message, enum_name
+from ...kernels.normalisation import channel_sums, inverse_power
+from ...kernels.onednn import Kernel
+from ..base import Layer
+from ..context import Context
+from ..registry import stock_layer
+
+
+@stock_layer("LRN")
+class LRN(Layer):
+    """x * (k + alpha * mean of x² nearby)^-beta, across channels or within one."""
+
+    reads_inputs = makes_new_top = True
+
+    def __init__(self, spec: Message) -> None:
+        settings = spec.lrn_param
+        self.local_size: int = settings.local_size
+        if self.local_size % 2 == 0:
+            raise DefinitionError(f"local_size must be odd, not {self.local_size}")
+        self.alpha: float = settings.alpha
+        self.beta: float = settings.beta
+        self.norm_region = enum_name(settings, "norm_region")
+        self._across = self.norm_region == "ACROSS_CHANNELS"
+        self.k: float = settings.k if self._across else 1.0  # within a channel Caffe ignores k
+        self.reads_tops = self.writes_all_diffs = self._across
+
+    def reshape(self, x: Shape) -> list[Shape]:
+        require_axes(x, 4)
+        return [x]
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        base = self._window_sum(x * x) * self._weight() + self.k
+        ctx.save(base)
+        return x * inverse_power(base, self.beta)
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        x, base = ctx.inputs[0], ctx.saved[0]
+        factor = inverse_power(base, self.beta)
+        y = ctx.tops[0] if self._across else x * factor
+        spread = self._window_sum(y * g / base)
+        return (factor * g).addcmul(x, spread, value=-2 * self.beta * self._weight())
+
+    def kernel(self, ctx: Context, x: Tensor) -> Kernel:
+        return self._with_fewer_copies
+
+    def _with_fewer_copies(self, ctx: Context, x: Tensor) -> Tensor:
+        base = self._window_sum(x * x).mul_(self._weight()).add_(self.k)
+        ctx.save(base)
+        return inverse_power(base, self.beta).mul_(x)
+
+    def top_bound(self, largest: float) -> float:
+        return largest if self.k >= 1 and min(self.alpha, self.beta) > 0 else math.inf
+
+    def _weight(self) -> float:
+        return self.alpha / (self.local_size if self._across else self.local_size**2)
+
+    def _window_sum(self, x: Tensor) -> Tensor:
+        if self._across:
+            return channel_sums(x, self.local_size)
+        return F.avg_pool2d(x, self.local_size, 1, self.local_size // 2) * self.local_size**2
