@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import torchcaffe
 from torchcaffe.core.devices import gpu_or_cpu, time_when_idle
+from torchcaffe.errors import warn
 from torchcaffe.layers.stock.sources import DataStandIn
 from torchcaffe.log import logger
 
@@ -28,6 +29,11 @@ _mode = _Mode(torch.device("cpu"), 0)
 
 def current_device() -> torch.device:
     return _mode.device
+
+
+def check_mode(net: torchcaffe.Net) -> None:
+    if _mode.device.type == "cuda" and net.device.type == "cpu":
+        warn("this net stays on the CPU; call caffe.set_mode_gpu() before making it")
 
 
 def set_mode_cpu() -> None:

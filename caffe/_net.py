@@ -1,5 +1,7 @@
 """pycaffe's Net."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +23,7 @@ from torchcaffe.net.net import Callback
 from torchcaffe.net.python_layer import PythonNetLayer
 
 from ._batches import Collector, item_count, split
-from ._mode import TRAIN, current_device, current_phase
+from ._mode import TRAIN, check_mode, current_device, current_phase
 from ._old_calls import OldCalls
 
 FileName = FilePath | bytes
@@ -31,6 +33,7 @@ class Net(OldCalls, FixedAttributes):
     """`Net(file, phase, level=0, stages=None, weights=None)`, or `Net(file, weights, phase)`.
 
     `Net(file)` and `Net(file, weights)` follow `set_phase_test` and `set_phase_train`.
+    `Net(net)` shows a `torchcaffe.Net`, such as a solver's, through this interface.
     """
 
     _fixed = (
@@ -40,7 +43,7 @@ class Net(OldCalls, FixedAttributes):
 
     def __init__(
         self,
-        network_file: FileName,
+        network_file: FileName | torchcaffe.Net,
         phase: Any = None,
         level: int | None = None,
         stages: Iterable[str | bytes] | None = None,
@@ -48,6 +51,11 @@ class Net(OldCalls, FixedAttributes):
         *,
         fork_options: Iterable[str] = (),
     ) -> None:
+        if isinstance(network_file, torchcaffe.Net):
+            if (phase, level, stages, weights) != (None,) * 4 or fork_options:
+                raise TypeError("a net that is already built takes no further arguments")
+            self._attach(network_file)
+            return
         if not isinstance(phase, int | np.integer):
             is_name = isinstance(phase, str) and phase.upper() in ("TRAIN", "TEST")
             is_file = isinstance(phase, str | bytes | PathLike | None) and not is_name
@@ -73,12 +81,6 @@ class Net(OldCalls, FixedAttributes):
                 )
             )
 
-    @classmethod
-    def _around(cls, net: torchcaffe.Net) -> "Net":
-        wrapper = cls.__new__(cls)
-        wrapper._attach(net)
-        return wrapper
-
     def _attach(self, net: torchcaffe.Net) -> None:
         self._net = net
         self.inputs, self.outputs = list(net.inputs), list(net.outputs)
@@ -86,12 +88,12 @@ class Net(OldCalls, FixedAttributes):
         self._layer_names = [layer.name for layer in net.layers]
 
         # Blobs go by position here, because two "(automatic)" tops have one name.
-        graph = net._graph
+        graph = net.graph
         self._blob_ids = {blob: index for index, blob in enumerate(graph.blobs)}
         made = {
             top: blob
             for layer in net.layers
-            for top, blob in zip(layer._node.tops, layer._tops, strict=True)
+            for top, blob in zip(layer.node.tops, layer.tops, strict=True)
         }
         self._blobs = FixedBlobVec(NumpyBlob(made[blob]) for blob in graph.blobs)
         self._blob_names = [blob.name for blob in graph.blobs]
@@ -120,7 +122,7 @@ class Net(OldCalls, FixedAttributes):
         """
         first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
         self._assign("data", inputs, self.inputs)
-        self._forward(first, last)
+        self._run_forward(first, last)
         names = self.outputs if end is None else self.top_names[end]
         return {name: self.blobs[name].data for name in (*names, *(blobs or ()))}
 
@@ -222,7 +224,7 @@ class Net(OldCalls, FixedAttributes):
     def load_hdf5(self, path: FileName) -> None:
         self.copy_from(path)  # which tells the format from the content
 
-    def share_with(self, other: "Net") -> None:
+    def share_with(self, other: Net) -> None:
         """From now on, use the other net's parameter data in the layers of the same name."""
         if not isinstance(other, Net):
             raise TypeError(f"share_with takes a caffe.Net, not a {type(other).__name__}")
@@ -236,26 +238,25 @@ class Net(OldCalls, FixedAttributes):
         return split(blobs, self._batch_size)
 
     def _top_ids(self, layer: int) -> list[int]:
-        return [self._blob_ids[blob] for blob in self._net.layers[layer]._node.tops]
+        return [self._blob_ids[blob] for blob in self._net.layers[layer].node.tops]
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return [self._blob_ids[blob] for blob in self._net.layers[layer]._node.bottoms]
+        return [self._blob_ids[blob] for blob in self._net.layers[layer].node.bottoms]
 
     def _forward(self, start: int, end: int) -> float:
-        self._check_range(start, end)
-        self._check_mode()
-        with self._in_process_phase():
-            self._net._run_forward(start, end)
+        self._run_forward(start, end)
         return float(self._net.loss)
+
+    def _run_forward(self, start: int, end: int) -> None:
+        self._check_range(start, end)
+        check_mode(self._net)
+        with self._in_process_phase():
+            self._net.forward_from_to(start, end)
 
     def _backward(self, start: int, end: int) -> None:
         self._check_range(end, start)
         with self._in_process_phase():
-            self._net._run_backward(start, end)
-
-    def _check_mode(self) -> None:
-        if self._net.device.type == "cpu" and current_device().type == "cuda":
-            warn("this net stays on the CPU; call caffe.set_mode_gpu() before making it")
+            self._net.backward_from_to(start, end)
 
     def _check_range(self, lowest: int, highest: int) -> None:
         if lowest < 0 or highest >= len(self.layers):

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -45,12 +45,15 @@ class OldCalls:
         _mode.set_phase_train()
         self._follows_process = True
 
+    def _in_process_phase(self) -> AbstractContextManager[None]:
+        return self._switched_phase() if self._follows_process else nullcontext()
+
     @contextmanager
-    def _in_process_phase(self) -> Iterator[None]:
+    def _switched_phase(self) -> Iterator[None]:
         """Layers such as Dropout read the phase on each pass. Which layers exist is settled."""
         net, phase = self._net, _mode.current_phase()
         own = _mode.TRAIN if net.phase == "train" else _mode.TEST
-        switched = net.layers if self._follows_process and phase != own else []
+        switched = net.layers if phase != own else []
         if python := [layer.name for layer in switched if layer.type == "Python"]:
             raise torchcaffe.UsageError(
                 f"the Python layer {python[0]!r} was set up for {net.phase.upper()}; give the "
@@ -59,11 +62,11 @@ class OldCalls:
         training: Any = _Unchosen() if phase is None else phase == _mode.TRAIN
         try:
             for layer in switched:
-                layer._set_training(training)
+                layer.set_training(training)
             yield
         finally:
             for layer in switched:
-                layer._set_training(own == _mode.TRAIN)
+                layer.set_training(own == _mode.TRAIN)
 
     # Cached rather than read-only, as today's scripts give nets attributes of these names.
 
@@ -116,7 +119,7 @@ class OldCalls:
 
     def _fitted(self) -> Transformer:
         transformer = self._preprocessing
-        transformer.inputs = {name: self.blobs[name]._blob.shape for name in self.inputs}
+        transformer.inputs = {name: self.blobs[name].torch_blob.shape for name in self.inputs}
         for name in self.inputs:
             transformer.transpose.setdefault(name, (2, 0, 1))
         return transformer

@@ -10,7 +10,7 @@ from torchcaffe.core.options import with_original_crop
 from torchcaffe.solvers.ranks import under_torchrun
 from torchcaffe.solvers.settings import SolverFile
 
-from ._mode import current_device
+from ._mode import check_mode, current_device
 from ._net import FileName, Net, missing_file_as_runtime_error
 
 
@@ -32,8 +32,8 @@ class Solver(FixedAttributes):
                 allow_python=True,
             )
         self.param = self._solver.param
-        self.net = Net._around(self._solver.net)
-        self.test_nets = FixedList(map(Net._around, self._solver.test_nets))
+        self.net = Net(self._solver.net)
+        self.test_nets = FixedList(map(Net, self._solver.test_nets))
 
     @property
     def iter(self) -> int:
@@ -44,11 +44,11 @@ class Solver(FixedAttributes):
         return self._solver.lr
 
     def step(self, iterations: int) -> None:
-        self.net._check_mode()
+        check_mode(self._solver.net)
         self._solver.step(iterations)
 
     def solve(self, resume_file: FileName | None = None) -> None:
-        self.net._check_mode()
+        check_mode(self._solver.net)
         with missing_file_as_runtime_error():
             self._solver.solve(None if resume_file is None else fsdecode(resume_file))
 
@@ -100,5 +100,5 @@ def get_solver(solver_file: FileName, *, fork_options: Iterable[str] = ()) -> So
     with missing_file_as_runtime_error():
         name = SolverFile(fsdecode(solver_file)).param.type
     kinds = (SGDSolver, NesterovSolver, AdaGradSolver, RMSPropSolver, AdaDeltaSolver, AdamSolver)
-    chosen = next((kind for kind in kinds if kind._type == name), Solver)
+    chosen = next((kind for kind in kinds if kind.__name__ == f"{name}Solver"), Solver)
     return chosen(solver_file, fork_options=fork_options)

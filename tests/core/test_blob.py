@@ -19,7 +19,7 @@ def test_starts_as_zeros_and_allocates_diff_on_first_use(device):
     blob.scale_diff(2)
     blob.update()
     assert blob.asum_diff() == 0
-    assert not blob._diff.allocated
+    assert not blob.diff_memory.allocated
     assert (blob.diff.shape, blob.diff.device.type) == ((2, 3), device)
 
 

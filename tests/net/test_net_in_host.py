@@ -130,7 +130,7 @@ def test_a_dropped_net_is_freed_at_once(solver_file, tmp_path):
         net.forward()
         net.backward()
         blobs = [*net._net.blobs.values(), *net._net.learnable_params]
-        held = [net.layers[-1], net._net.layers[1]._layer, *(blob._data for blob in blobs)]
+        held = [net.layers[-1], net._net.layers[1]._layer, *(blob.data_memory for blob in blobs)]
         watched = list(map(weakref.ref, held))
         del net, blobs, held
         assert [reference() for reference in watched] == [None] * len(watched)
@@ -156,4 +156,4 @@ def test_nothing_is_allocated_on_the_way_to_such_a_top():
     net = torchcaffe.Net(define(inputs(x=(1, 1)), layer("TanH", "x", "h"), tile))
     with pytest.raises(torchcaffe.ShapeError, match="layer 'y' .Tile"):
         net.forward(x=torch.zeros(4096, 1))
-    assert not any(blob._data.allocated for blob in net.blobs.values())
+    assert not any(blob.data_memory.allocated for blob in net.blobs.values())

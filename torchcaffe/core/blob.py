@@ -36,6 +36,8 @@ class Blob:
     Both start as zeros and are allocated on first use. Each is a live, contiguous view: it sees
     later forward and backward passes, until the blob grows past its capacity.
 
+    The package itself works on `data_memory` and `diff_memory`, which need no such view.
+
     A shape or an index is given as separate integers or as one sequence.
     """
 
@@ -47,35 +49,35 @@ class Blob:
         self._allocate(dtype, torch.device(device))
 
     def _allocate(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._data = Memory(self.count(), dtype, device)
-        self._diff = Memory(self.count(), dtype, device)
+        self.data_memory = Memory(self.count(), dtype, device)
+        self.diff_memory = Memory(self.count(), dtype, device)
 
     def __repr__(self) -> str:
         return f"Blob({show(self._shape)}, dtype={self.dtype}, device={str(self.device)!r})"
 
     @property
     def data(self) -> Tensor:
-        return self._data.pin(self._shape)
+        return self.data_memory.pin(self._shape)
 
     @data.setter
     def data(self, values: Any) -> None:
-        _assign(self.data, values)
+        _assign(self.data_memory.writable(self._shape), values)
 
     @property
     def diff(self) -> Tensor:
-        return self._diff.pin(self._shape)
+        return self.diff_memory.pin(self._shape)
 
     @diff.setter
     def diff(self, values: Any) -> None:
-        _assign(self.diff, values)
+        _assign(self.diff_memory.writable(self._shape), values)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._data.dtype
+        return self.data_memory.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._data.device
+        return self.data_memory.device
 
     @property
     def shape(self) -> Shape:
@@ -110,7 +112,7 @@ class Blob:
         new_shape = _integers(shape)
         shapes.check_blob_shape(new_shape)
         self._shape = new_shape
-        if self.count() > min(self._data.capacity, self._diff.capacity):
+        if self.count() > min(self.data_memory.capacity, self.diff_memory.capacity):
             self._allocate(self.dtype, self.device)
 
     def reshape_like(self, other: "Blob") -> None:
@@ -144,28 +146,28 @@ class Blob:
         return float(self.diff.view(-1)[self.offset(*index)])
 
     def asum_data(self) -> float:
-        return float(self._data.read(self._shape).abs().sum())
+        return float(self.data_memory.read(self._shape).abs().sum())
 
     def asum_diff(self) -> float:
-        return float(self._diff.read(self._shape).abs().sum())
+        return float(self.diff_memory.read(self._shape).abs().sum())
 
     def sumsq_data(self) -> float:
-        return float(self._data.read(self._shape).square().sum())
+        return float(self.data_memory.read(self._shape).square().sum())
 
     def sumsq_diff(self) -> float:
-        return float(self._diff.read(self._shape).square().sum())
+        return float(self.diff_memory.read(self._shape).square().sum())
 
     def scale_data(self, factor: float) -> None:
-        if self._data.allocated:
+        if self.data_memory.allocated:
             self.data.mul_(factor)
 
     def scale_diff(self, factor: float) -> None:
-        if self._diff.allocated:
+        if self.diff_memory.allocated:
             self.diff.mul_(factor)
 
     def update(self) -> None:
         """`data -= diff`."""
-        if self._diff.allocated:
+        if self.diff_memory.allocated:
             self.data.sub_(self.diff)
 
     def copy_from(self, source: "Blob", diff: bool = False, reshape: bool = False) -> None:
@@ -185,11 +187,11 @@ class Blob:
     def share_data(self, other: "Blob") -> None:
         """Use the other blob's data from now on. The counts must be equal; the shapes need not."""
         self._check_shareable(other)
-        self._data = other._data
+        self.data_memory = other.data_memory
 
     def share_diff(self, other: "Blob") -> None:
         self._check_shareable(other)
-        self._diff = other._diff
+        self.diff_memory = other.diff_memory
 
     def to_proto(self, write_diff: bool = False) -> Any:
         """The blob as a BlobProto."""
@@ -215,7 +217,7 @@ class Blob:
             self.diff = stored.diff.reshape(self._shape)
 
     def _check_shareable(self, other: "Blob") -> None:
-        if other._shape != self._shape and other.count() != self.count():
+        if other.shape != self._shape and other.count() != self.count():
             raise ShapeError(
                 f"blobs of shapes {show(self._shape)} and {show(other.shape)} cannot share: "
                 "their counts differ"

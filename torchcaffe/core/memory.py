@@ -64,8 +64,8 @@ class Memory:
             return self._buffer[: count(shape)].view(shape).detach()
 
     def on_host(self, shape: Shape) -> Tensor:
-        """A writable view on the CPU."""
-        return self.pin(shape) if self.device.type == "cpu" else self.mirror(shape)
+        """A view on the CPU, of which only the values may be changed."""
+        return self.writable(shape) if self.device.type == "cpu" else self.mirror(shape)
 
     def offset_on_host(self, address: int) -> int | None:
         """How many bytes into what `on_host` views that address lies, if it lies there."""

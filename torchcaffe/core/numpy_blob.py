@@ -17,12 +17,17 @@ class NumpyBlob:
         self._blob = blob
 
     @property
+    def torch_blob(self) -> Blob:
+        """The same blob, as a `torchcaffe.Blob`."""
+        return self._blob
+
+    @property
     def data(self) -> Array:
-        return self._blob._data.on_host(self._blob.shape).numpy()
+        return self._blob.data_memory.on_host(self._blob.shape).numpy()
 
     @property
     def diff(self) -> Array:
-        return self._blob._diff.on_host(self._blob.shape).numpy()
+        return self._blob.diff_memory.on_host(self._blob.shape).numpy()
 
     @property
     def shape(self) -> list[int]:

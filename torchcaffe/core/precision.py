@@ -33,16 +33,21 @@ _without_tf32 = _Tf32Ban()
 
 
 def is_autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
-@contextmanager
-def exact(device: torch.device) -> Iterator[None]:
+def exact(device: torch.device) -> AbstractContextManager[object]:
     """Compute in the tensors' own type for a while: no autocast, and no TF32 in cuDNN."""
+    return _exact_on_cuda(device) if device.type == "cuda" else without_autocast(device)
+
+
+@contextmanager
+def _exact_on_cuda(device: torch.device) -> Iterator[None]:
     # cuDNN's backward kernel takes no argument for that.
-    with without_autocast(device), _without_tf32 if device.type == "cuda" else nullcontext():
+    with without_autocast(device), _without_tf32:
         yield

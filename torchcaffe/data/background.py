@@ -51,8 +51,16 @@ class Prefetcher(Generic[_Item]):
             self._start_filling()
             return item
 
+    def go_on_in_child(self, was_paused: bool) -> None:
+        self._forget_threads()
+        if not was_paused:
+            self._error_is_final = True
+            self._error = UsageError(
+                "this process was forked in the middle of a slow read; make the net after the fork"
+            )
+
     def _forget_threads(self) -> None:
-        self._changed, self._advancing = threading.Condition(), threading.Lock()
+        self._changed, self.advancing = threading.Condition(), threading.Lock()
         self._filling = False
 
     def _start_filling(self) -> None:
@@ -72,7 +80,7 @@ class Prefetcher(Generic[_Item]):
             self._advance()
 
     def _advance(self) -> None:
-        with self._advancing:
+        with self.advancing:
             item: _Item | BaseException
             try:
                 item, final = next(self._items), False
@@ -95,25 +103,20 @@ def _pause() -> None:
     """A series can go on in the child only if the fork comes between two of its items."""
     _forking.acquire()
     for prefetcher in _prefetchers:
-        if prefetcher._advancing.acquire(timeout=_SECONDS_BEFORE_FORK):
+        if prefetcher.advancing.acquire(timeout=_SECONDS_BEFORE_FORK):
             _paused.append(prefetcher)
 
 
 def _resume() -> None:
     while _paused:
-        _paused.pop()._advancing.release()
+        _paused.pop().advancing.release()
     _forking.release()
 
 
 def _resume_in_child() -> None:
     global _forking
     for prefetcher in _prefetchers:
-        prefetcher._forget_threads()
-        if prefetcher not in _paused:
-            prefetcher._error_is_final = True
-            prefetcher._error = UsageError(
-                "this process was forked in the middle of a slow read; make the net after the fork"
-            )
+        prefetcher.go_on_in_child(was_paused=prefetcher in _paused)
     _paused.clear()
     _forking = threading.RLock()
 

@@ -29,10 +29,10 @@ class LevelDbStore:
 
     def __init__(self, folder: Path, previous: object = None) -> None:
         self._plyvel = require("plyvel", "leveldb")
-        self._process = os.getpid()
+        self.process = os.getpid()
         earlier = previous if isinstance(previous, LevelDbStore) else None
-        self._held: OpenFile | None = earlier._held if earlier else _hold(folder)
-        if self._held and not os.path.samestat(self._held.stat(), folder.stat()):
+        self.held: OpenFile | None = earlier.held if earlier else _hold(folder)
+        if self.held and not os.path.samestat(self.held.stat(), folder.stat()):
             raise FormatError(CHANGED)
         files = sorted(folder.iterdir(), key=lambda file: (len(file.name), file.name))
         tables = [file for file in files if file.suffix in _TABLES]
@@ -40,17 +40,17 @@ class LevelDbStore:
         self._stamps = list(map(_stamp, self._watched))
 
         # Inside its parent's, what a killed worker leaves goes with the dataset.
-        nested = earlier and earlier._process != self._process and earlier._stand_in.is_dir()
-        within = earlier._stand_in if earlier and nested else None
-        self._stand_in: Path = Path(tempfile.mkdtemp(prefix="torchcaffe-leveldb-", dir=within))
+        nested = earlier and earlier.process != self.process and earlier.stand_in.is_dir()
+        within = earlier.stand_in if earlier and nested else None
+        self.stand_in: Path = Path(tempfile.mkdtemp(prefix="torchcaffe-leveldb-", dir=within))
         self._opened: list[Any] = []
         # Unlike weakref.finalize, this runs when a DataLoader's worker ends, and only in its owner.
-        Finalize(self, _discard, (self._opened, self._stand_in), exitpriority=0)
-        _fill(self._stand_in, files)
+        Finalize(self, _discard, (self._opened, self.stand_in), exitpriority=0)
+        _fill(self.stand_in, files)
         with self._reading():
             # Without the checks, a damaged part of the log is dropped in silence.
             database = self._plyvel.DB(
-                str(self._stand_in), max_open_files=_OPEN_FILES, paranoid_checks=True
+                str(self.stand_in), max_open_files=_OPEN_FILES, paranoid_checks=True
             )
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(database))  # see _discard
         self._opened.append(database)
@@ -61,9 +61,9 @@ class LevelDbStore:
 
     def is_stale(self) -> bool:
         return (
-            self._process != os.getpid()
+            self.process != os.getpid()
             or self._stamps != list(map(_stamp, self._watched))
-            or not self._stand_in.is_dir()
+            or not self.stand_in.is_dir()
         )
 
     def chunk(self, start: bytes | None) -> tuple[list[Record], bytes | None]:
@@ -82,7 +82,7 @@ class LevelDbStore:
         """How many writes the database has had: an empty batch is logged under the next number."""
         with self._reading():
             self._opened[0].write_batch().write()
-        logs = self._stand_in.glob("*.log")
+        logs = self.stand_in.glob("*.log")
         return max(logs, key=lambda log: int(log.stem)).read_bytes()
 
     @contextmanager

@@ -32,9 +32,9 @@ class LmdbStore:
     def __init__(self, folder: Path, previous: object = None) -> None:
         packages = Path(require("lmdb", "lmdb").__file__).parents[1]
         # While the file is open, one that replaces it cannot get its inode.
-        self._file: OpenFile = OpenFile(os.open(folder / "data.mdb", os.O_RDONLY))
-        status = self._file.stat()
-        if isinstance(previous, LmdbStore) and not os.path.samestat(previous._file.stat(), status):
+        self.file: OpenFile = OpenFile(os.open(folder / "data.mdb", os.O_RDONLY))
+        status = self.file.stat()
+        if isinstance(previous, LmdbStore) and not os.path.samestat(previous.file.stat(), status):
             raise FormatError(CHANGED)
         self._stamp, self._process = status.st_mtime_ns, os.getpid()
         self._commit: int | None = None
@@ -56,7 +56,7 @@ class LmdbStore:
         return (
             self._process != os.getpid()
             or self._reader.poll() is not None
-            or self._stamp != self._file.stat().st_mtime_ns
+            or self._stamp != self.file.stat().st_mtime_ns
         )
 
     def chunk(self, start: bytes | None) -> tuple[list[Record], bytes | None]:

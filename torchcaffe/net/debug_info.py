@@ -16,19 +16,19 @@ _log.setLevel(logging.INFO)
 
 def log_forward(layer: NetLayer) -> None:
     start = f"[Forward] Layer {layer.name},"
-    for top, blob in zip(layer._node.tops, layer._tops, strict=True):
+    for top, blob in zip(layer.node.tops, layer.tops, strict=True):
         _emit(f"{start} top blob {top.name} data: {_data(blob)}")
     for index, blob in enumerate(layer.blobs):
-        _emit(f"{start} param blob {_param_name(layer._node, index)} data: {_data(blob)}")
+        _emit(f"{start} param blob {_param_name(layer.node, index)} data: {_data(blob)}")
 
 
 def log_backward(layer: NetLayer) -> None:
     start = f"[Backward] Layer {layer.name},"
-    for index, blob in enumerate(layer._bottoms):
-        if layer._plan.bottoms[index]:
-            _emit(f"{start} bottom blob {layer._node.bottoms[index].name} diff: {_diff(blob)}")
+    for index, blob in enumerate(layer.bottoms):
+        if layer.plan.bottoms[index]:
+            _emit(f"{start} bottom blob {layer.node.bottoms[index].name} diff: {_diff(blob)}")
     for index, blob in enumerate(layer.blobs):
-        if layer._plan.params[index]:
+        if layer.plan.params[index]:
             _emit(f"{start} param blob {index} diff: {_diff(blob)}")
 
 
@@ -42,7 +42,7 @@ def log_norms(params: Sequence[Blob]) -> None:
 
 
 def log_update(layer: NetLayer) -> None:
-    node, start = layer._node, f"[Update] Layer {layer.name},"
+    node, start = layer.node, f"[Update] Layer {layer.name},"
     for index, blob in enumerate(layer.blobs):
         name = _param_name(node, index)
         if is_borrowed(node, index):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from ..core.collector import paused_collection
 from ..core.devices import Device, usable_device
 from ..core.fixed import FixedAttributes, FixedDict, FixedList
 from ..core.precision import exact
-from ..core.shapes import Shape
+from ..core.shapes import Shape, count
 from ..data.feed import Feed, Reader
 from ..data.hdf5_layers import hdf5_inputs
 from ..data.memory_layer import MemoryData
@@ -38,6 +38,7 @@ from ..graph.dialects import settle
 from ..graph.early_blobs import EarlyBlobs
 from ..graph.reports import check_graph
 from ..graph.weights import WeightsLike, stored_values
+from ..kernels import foreach
 from ..layers import Layer
 from ..layers.stock.python import PythonLayer, python_layer
 from . import debug_info
@@ -48,6 +49,8 @@ from .python_layer import PythonNetLayer
 
 Callback = Callable[[int], object]
 LayerKey = str | int
+
+_NAMED_ERRORS = (CaffeError, FileNotFoundError)
 
 
 class Net(FixedAttributes):
@@ -108,7 +111,7 @@ class Net(FixedAttributes):
             early_blobs=early_blobs,
         )
         check_graph(graph)
-        self._graph = graph
+        self.graph = graph
         self.name: str = graph.definition.message.name
         self.phase = "train" if graph.state.training else "test"
         self.debug_info: bool = graph.definition.message.debug_info
@@ -118,7 +121,7 @@ class Net(FixedAttributes):
         self.top_names = {node.name: [top.name for top in node.tops] for node in graph.nodes}
         self.bottom_names = {node.name: [b.name for b in node.bottoms] for node in graph.nodes}
         self._loss_terms: list[Tensor] = []
-        self._sizes = SizeWatch()
+        self._sizes, self._on_cpu = SizeWatch(), self.device.type == "cpu"
         self._most_input_values = 0
         self._before_forward: list[Callback] = []
         self._after_forward: list[Callback] = []
@@ -132,12 +135,13 @@ class Net(FixedAttributes):
         self.layer_dict = FixedDict((layer.name, layer) for layer in self.layers)
         self.params = FixedDict((layer.name, layer.blobs) for layer in self.layers if layer.blobs)
         self.learnable_params = FixedList(blobs[0] for blobs in self._parameters.values())
+        self.learnable_definitions = FixedList(self._parameters)  # their owners and multipliers
         for layer in self.layers if mixed_precision else ():
-            layer._mix_precision(torch.bfloat16)
+            layer.mix_precision(torch.bfloat16)
         self._warn_of_lost_gradients()
 
     def _build(self, early_blobs: EarlyBlobs) -> None:
-        graph = self._graph
+        graph = self.graph
         blobs = {
             blob: early_blobs.get(blob) or Blob(0, dtype=self.dtype, device=self.device)
             for blob in graph.blobs
@@ -152,14 +156,14 @@ class Net(FixedAttributes):
         self.layers = FixedList(layers)
 
     def __getstate__(self) -> dict[str, Any]:
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             if isinstance(node.layer, Feed):
                 raise UsageError(
-                    f"{self._graph.definition.source}: {node.label}: a net that reads files "
+                    f"{self.graph.definition.source}: {node.label}: a net that reads files "
                     "cannot be pickled or copied; save its weights and build it anew, or turn "
                     "this layer's tops into inputs with input_shapes"
                 )
-        make_picklable(node.message for node in self._graph.nodes)
+        make_picklable(node.message for node in self.graph.nodes)
         return vars(self)
 
     def __repr__(self) -> str:
@@ -180,19 +184,22 @@ class Net(FixedAttributes):
 
         Return copies of the net's outputs, or of the tops of `end`.
         """
-        first, last = self._position(start, 0), self._position(end, -1)
-        self._check_order(first, last, "forward")
+        first, last = 0, len(self.layers) - 1
+        if start is not None or end is not None or not self.layers:
+            first, last = self._position(start, 0), self._position(end, -1)
+            self._check_order(first, last, "forward")
         given = self._tensors(inputs, named)
         for name, values in given.items():
             try:
-                self.blobs[name].reshape(values.shape)
+                if values.shape != self.blobs[name].shape:
+                    self.blobs[name].reshape(values.shape)
             except ShapeError as error:
                 raise ShapeError(f"the data of {name!r}: {error}") from None
-        self._check_coming_sizes(first, last)
+        self._watch_sizes(first, last)
         for name, values in given.items():
             self.blobs[name].data = values
         self._run_forward(first, last)
-        names = self.outputs if end is None else [top.name for top in self._graph.nodes[last].tops]
+        names = self.outputs if end is None else [top.name for top in self.graph.nodes[last].tops]
         return {name: _copy(self.blobs[name], diff=False) for name in names}
 
     def backward(
@@ -215,14 +222,14 @@ class Net(FixedAttributes):
                 self.blobs[name].diff = values
             except ShapeError as error:
                 raise ShapeError(f"the diff of {name!r}: {error}") from None
-        self._run_backward(first, last)
-        names = self.inputs if end is None else [b.name for b in self._graph.nodes[last].bottoms]
+        self.backward_from_to(first, last)
+        names = self.inputs if end is None else [b.name for b in self.graph.nodes[last].bottoms]
         return {name: _copy(self.blobs[name], diff=True) for name in names}
 
     def forward_backward(self) -> Tensor:
         """Run both passes over the whole net, and return the loss."""
-        self._run_forward(0, len(self.layers) - 1)
-        self._run_backward(len(self.layers) - 1, 0)
+        self.forward_from_to(0, len(self.layers) - 1)
+        self.backward_from_to(len(self.layers) - 1, 0)
         return self.loss
 
     @property
@@ -233,15 +240,15 @@ class Net(FixedAttributes):
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net. Forward does this too."""
         for layer in self.layers:
-            self._call(layer, layer._reshape)
+            self._call(layer, layer.reshape)
 
     def set_input_arrays(self, data: Any, labels: Any, layer: str | None = None) -> None:
         """Give a MemoryData layer, by default the first, whole batches in arrays or tensors."""
         candidates = self.layers if layer is None else [self.layer_by_name(layer)]
         for candidate in candidates:
-            if isinstance(source := candidate._layer, MemoryData):
+            if isinstance(source := candidate.node.layer, MemoryData):
                 return self._call(candidate, partial(source.set_arrays, data, labels))
-        raise UsageError(f"{self._graph.definition.source}: there is no such MemoryData layer")
+        raise UsageError(f"{self.graph.definition.source}: there is no such MemoryData layer")
 
     def before_forward(self, callback: Callback) -> None:
         """Call `callback(index)` before each layer's forward. The next three are alike."""
@@ -256,56 +263,71 @@ class Net(FixedAttributes):
     def after_backward(self, callback: Callback) -> None:
         self._after_backward.append(callback)
 
-    @torch.no_grad()
+    def forward_from_to(self, first: int, last: int) -> None:
+        """Run the layers at those positions, inclusive, on the blobs as they are."""
+        self._watch_sizes(first, last)
+        self._run_forward(first, last)
+
     def _run_forward(self, first: int, last: int) -> None:
-        self._check_coming_sizes(first, last)
-        self._loss_terms = []
-        if self.device.type == "cpu":
-            self._sizes.note([self.blobs[name].shape for name in self.inputs])
-        with exact(self.device):
+        terms, before, after = self._loss_terms, self._before_forward, self._after_forward
+        terms.clear()
+        with torch.set_grad_enabled(False), exact(self.device):
             for index in range(first, last + 1):
                 layer = self.layers[index]
-                _notify(self._before_forward, index)
-                self._loss_terms += self._call(layer, layer._forward)
+                for callback in before:
+                    callback(index)
+                try:
+                    terms += layer.forward()
+                except _NAMED_ERRORS as error:
+                    self._blame(layer, error)
                 if self.debug_info:
                     debug_info.log_forward(layer)
-                _notify(self._after_forward, index)
+                for callback in after:
+                    callback(index)
 
     @torch.no_grad()
-    def _run_backward(self, first: int, last: int) -> None:
+    def backward_from_to(self, first: int, last: int) -> None:
+        """The same, from the later position down to the earlier."""
         with exact(self.device):
             for index in range(first, last - 1, -1):
                 layer = self.layers[index]
-                _notify(self._before_backward, index)
+                for callback in self._before_backward:
+                    callback(index)
                 if layer.needs_backward:
-                    self._call(layer, layer._backward)
+                    self._call(layer, layer.backward)
                     if self.debug_info:
                         debug_info.log_backward(layer)
-                _notify(self._after_backward, index)
+                for callback in self._after_backward:
+                    callback(index)
         if self.debug_info and (first, last) == (len(self.layers) - 1, 0):
             debug_info.log_norms(self.learnable_params)
 
-    def _check_coming_sizes(self, first: int, last: int) -> None:
+    def _watch_sizes(self, first: int, last: int) -> None:
         """When the inputs grow, refuse a top past the limit before earlier ones use up memory."""
-        values = sum(self.blobs[name].count() for name in self.inputs)
+        given = [self.blobs[name].shape for name in self.inputs]
+        if self._on_cpu:
+            self._sizes.note(given)
+        values = sum(map(count, given))
         may_reshape_later = self._before_forward or self._after_forward
         if values > self._most_input_values and not may_reshape_later:
             shapes: dict[Blob, Shape] = {}
             for layer in self.layers[first : last + 1]:
-                if not self._call(layer, partial(layer._foresee, shapes)):
+                if not self._call(layer, partial(layer.foresee, shapes)):
                     break
             self._most_input_values = values
 
     def _call(self, layer: NetLayer, step: Callable[[], Any]) -> Any:
         try:
             return step()
-        except CaffeError as error:
-            raise type(error)(
-                f"{self._graph.definition.source}: {layer._node.label}: {error}"
-            ) from None
-        except FileNotFoundError:
-            with needed_by(f"layer {layer.name!r} of {self._graph.definition.source}"):
-                raise
+        except _NAMED_ERRORS as error:
+            self._blame(layer, error)
+
+    def _blame(self, layer: NetLayer, error: Exception) -> NoReturn:
+        source = self.graph.definition.source
+        if isinstance(error, CaffeError):
+            raise type(error)(f"{source}: {layer.node.label}: {error}") from None
+        with needed_by(f"layer {layer.name!r} of {source}"):
+            raise error
 
     # Parameters
 
@@ -318,15 +340,15 @@ class Net(FixedAttributes):
             blob.update()
 
     def clear_param_diffs(self) -> None:
-        blobs = [blob for blob in self.learnable_params if blob._diff.allocated]
+        blobs = [blob for blob in self.learnable_params if blob.diff_memory.allocated]
         if blobs:
-            torch._foreach_zero_([blob._diff.writable(blob.shape) for blob in blobs])
+            foreach.zero_([blob.diff_memory.writable(blob.shape) for blob in blobs])
 
     def copy_from(self, source: "WeightsLike | Net", *, strict: bool = False) -> None:
         """Copy parameters by layer name, from a file or a net. An error changes nothing."""
         if isinstance(source, Net):
-            source = source._parameters.stored(diff=False)
-        self._parameters.assign(stored_values(self._graph, source, strict))
+            source = source.stored_weights()
+        self._parameters.assign(stored_values(self.graph, source, strict))
         if isinstance(source, str | PathLike) and Path(source).resolve() not in self.files:
             self.files.append(Path(source).resolve())
 
@@ -338,7 +360,11 @@ class Net(FixedAttributes):
 
     def save(self, path: FilePath, *, diff: bool = False, hdf5: bool | None = None) -> None:
         """Write the weights, and with `diff` their diffs. A name in .h5 or .hdf5 implies `hdf5`."""
-        write_weights(path, self._parameters.stored(diff), as_hdf5=hdf5)
+        write_weights(path, self.stored_weights(diff), as_hdf5=hdf5)
+
+    def stored_weights(self, diff: bool = False) -> StoredWeights:
+        """What `save` writes. Its arrays may view the net's own."""
+        return self._parameters.stored(diff)
 
     # Look-up
 
@@ -360,7 +386,7 @@ class Net(FixedAttributes):
 
     def _unknown(self, noun: str, name: str, known: Iterable[str]) -> UsageError:
         hint = did_you_mean(str(name), known)
-        return UsageError(f"{self._graph.definition.source}: there is no {noun} {name!r}{hint}")
+        return UsageError(f"{self.graph.definition.source}: there is no {noun} {name!r}{hint}")
 
     def _position(self, key: LayerKey | None, default: int) -> int:
         if isinstance(key, str):
@@ -391,11 +417,11 @@ class Net(FixedAttributes):
         """Flatten makes its bottom share the top's diff, which undoes any earlier sharing."""
         sharing = set()
         for layer in self.layers:
-            node = layer._node
+            node = layer.node
             flattens = node.layer.shares_diff == "from backward"
             if flattens and layer.needs_backward and node.bottoms[0] in sharing:
                 warn(
-                    f"{self._graph.definition.source}: {node.label}: as in Caffe, no gradient "
+                    f"{self.graph.definition.source}: {node.label}: as in Caffe, no gradient "
                     f"gets past the layer that makes {node.bottoms[0].name!r}; write this layer "
                     "as a Reshape to keep it"
                 )
@@ -403,11 +429,6 @@ class Net(FixedAttributes):
                 sharing.add(node.tops[0])
 
 
-def _notify(callbacks: list[Callback], index: int) -> None:
-    for callback in callbacks:
-        callback(index)
-
-
 def _copy(blob: Blob, diff: bool) -> Tensor:
-    memory = blob._diff if diff else blob._data
+    memory = blob.diff_memory if diff else blob.data_memory
     return memory.read(blob.shape).clone(memory_format=torch.contiguous_format)

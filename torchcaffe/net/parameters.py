@@ -48,10 +48,10 @@ class Parameters(dict[GraphParam, list[Blob]]):
             blob.share_diff(sharers[0])
         else:
             values = initial_tensor(param, stored, blob.dtype, blob.device, adopt)
-            if blob._data.pinned:  # a Python layer may hold a view
+            if blob.data_memory.pinned:  # a Python layer may hold a view
                 blob.data = values
             else:
-                blob._data.take(values)
+                blob.data_memory.take(values)
             if stored is not None and stored.diff is not None:
                 blob.diff = stored.diff.reshape(blob.shape)
         sharers.append(blob)
@@ -73,7 +73,7 @@ class Parameters(dict[GraphParam, list[Blob]]):
 
     def share(self, source: Sequence[NetLayer]) -> None:
         """Use the data of the source's layers of the same name. An error changes nothing."""
-        offered = {(n.name, n._node.occurrence): n.blobs for n in source if n.blobs}
+        offered = {(n.name, n.node.occurrence): n.blobs for n in source if n.blobs}
         pairs: list[tuple[GraphParam, Blob]] = []
         for node, own in self.of_node.items():
             blobs = offered.get((node.name, node.occurrence))
@@ -110,5 +110,5 @@ class Parameters(dict[GraphParam, list[Blob]]):
 
 def _new_blobs(node: Node, dtype: torch.dtype, device: torch.device) -> list[Blob]:
     if isinstance(node.layer, PythonLayer):
-        return [seen._blob for seen in node.layer.instance.blobs]
+        return [seen.torch_blob for seen in node.layer.instance.blobs]
     return [Blob(spec.shape, dtype=dtype, device=device) for spec in node.param_specs]

@@ -13,13 +13,13 @@ class PythonNetLayer(NetLayer):
         """The user's object."""
         return self._layer.instance
 
-    def _reshape(self) -> None:
+    def reshape(self) -> None:
         self._layer.call("reshape")
-        self._top_shapes = [top.shape for top in self._tops]
+        self._top_shapes = [top.shape for top in self.tops]
         self._shape_tops()
 
     def _produce(self) -> None:
         self._layer.call("forward")
 
-    def _backward(self) -> None:
-        self._layer.call_backward(self._plan.bottoms)
+    def backward(self) -> None:
+        self._layer.call_backward(self.plan.bottoms)

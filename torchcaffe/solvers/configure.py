@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from ..errors import DefinitionError, did_you_mean, quoted
-from ..module import CaffeModule
+from ..module.model import CaffeModule, selection_of
 from .optimizers import OPTIMIZERS, CaffeOptimizer, Group
 from .schedule import LRPolicy
 from .settings import SolverFile, SolverLike
@@ -69,7 +69,7 @@ def _multiplied(model: nn.Module) -> Multiplied:
     stated: dict[Tensor, tuple[float, float]] = {}
     for module in model.modules():
         if isinstance(module, CaffeModule):
-            graph, keys = module._selection.resolve()
+            graph, keys = selection_of(module).resolve()
             for node in filter(keys.__contains__, graph.nodes):
                 for param, spec in zip(node.params, node.param_specs, strict=True):
                     # The user may have replaced the layer.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DefinitionError, UsageError
+from ..kernels import foreach
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
@@ -60,20 +61,20 @@ class CaffeOptimizer(torch.optim.Optimizer):
             if not params:
                 continue
             if group["iter_size"] != 1:
-                torch._foreach_mul_(g, 1 / group["iter_size"])
+                foreach.mul_(g, 1 / group["iter_size"])
             if group["weight_decay"]:
                 l1 = group["regularization_type"] == "L1"
-                pull = torch._foreach_sign(params) if l1 else params
-                torch._foreach_add_(g, pull, alpha=group["weight_decay"])
+                pull = foreach.sign(params) if l1 else params
+                foreach.add_(g, pull, alpha=group["weight_decay"])
             self._to_update(group, g, *map(list, zip(*map(self.history, params), strict=True)))
-            torch._foreach_sub_(params, g)
+            foreach.sub_(params, g)
         return loss
 
     def _clip(self, grads: list[Tensor]) -> None:
         limit = self.param_groups[0]["clip_gradients"]
         if limit >= 0 and grads:
             self.gradient_norm = norm = torch.nn.utils.get_total_norm(grads)
-            torch._foreach_mul_(grads, torch.where(norm > limit, limit / norm, 1))
+            foreach.mul_(grads, torch.where(norm > limit, limit / norm, 1))
 
     def _to_update(self, group: Group, g: list[Tensor], /, *history: Any, **unused: Any) -> None:
         """Turn the gradients into the updates, in place."""
@@ -87,19 +88,19 @@ class SGD(CaffeOptimizer):
         super().__init__(params, lr, {"momentum": momentum}, **common)
 
     def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        torch._foreach_mul_(h, group["momentum"])
-        torch._foreach_add_(h, g, alpha=group["lr"])
-        torch._foreach_copy_(g, h)
+        foreach.mul_(h, group["momentum"])
+        foreach.add_(h, g, alpha=group["lr"])
+        foreach.copy_(g, h)
 
 
 class Nesterov(SGD):
     """`(1 + m) * new history - m * old history`, which is `lr * g + m * new history`."""
 
     def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        torch._foreach_mul_(g, group["lr"])
-        torch._foreach_mul_(h, group["momentum"])
-        torch._foreach_add_(h, g)
-        torch._foreach_add_(g, h, alpha=group["momentum"])
+        foreach.mul_(g, group["lr"])
+        foreach.mul_(h, group["momentum"])
+        foreach.add_(h, g)
+        foreach.add_(g, h, alpha=group["momentum"])
 
 
 class AdaGrad(CaffeOptimizer):
@@ -107,7 +108,7 @@ class AdaGrad(CaffeOptimizer):
         super().__init__(params, lr, {"delta": delta}, **common)
 
     def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        torch._foreach_addcmul_(h, g, g)
+        foreach.addcmul_(h, g, g)
         _normalise(g, h, group["delta"], group["lr"])
 
 
@@ -136,12 +137,12 @@ class AdaDelta(CaffeOptimizer):
 
     def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor], h2: list[Tensor]) -> None:
         _average_squares(h, g, group["momentum"])
-        ratio = torch._foreach_add(h2, group["delta"])
-        torch._foreach_div_(ratio, torch._foreach_add(h, group["delta"]))
-        torch._foreach_sqrt_(ratio)
-        torch._foreach_mul_(g, ratio)
+        ratio = foreach.add(h2, group["delta"])
+        foreach.div_(ratio, foreach.add(h, group["delta"]))
+        foreach.sqrt_(ratio)
+        foreach.mul_(g, ratio)
         _average_squares(h2, g, group["momentum"])
-        torch._foreach_mul_(g, group["lr"])
+        foreach.mul_(g, group["lr"])
 
 
 class Adam(CaffeOptimizer):
@@ -165,10 +166,10 @@ class Adam(CaffeOptimizer):
 
     def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor], h2: list[Tensor]) -> None:
         beta1, beta2, t = group["momentum"], group["momentum2"], group["iteration"]
-        torch._foreach_mul_(h, beta1)
-        torch._foreach_add_(h, g, alpha=1 - beta1)
+        foreach.mul_(h, beta1)
+        foreach.add_(h, g, alpha=1 - beta1)
         _average_squares(h2, g, beta2)
-        torch._foreach_copy_(g, h)
+        foreach.copy_(g, h)
         _normalise(g, h2, group["delta"], group["lr"] * math.sqrt(1 - beta2**t) / (1 - beta1**t))
 
 
@@ -190,13 +191,13 @@ def _with_gradients(params: list[Tensor]) -> list[Tensor]:
 
 
 def _average_squares(history: list[Tensor], values: list[Tensor], decay: float) -> None:
-    torch._foreach_mul_(history, decay)
-    torch._foreach_addcmul_(history, values, values, 1 - decay)
+    foreach.mul_(history, decay)
+    foreach.addcmul_(history, values, values, 1 - decay)
 
 
 def _normalise(values: list[Tensor], squares: list[Tensor], delta: float, rate: float) -> None:
     """`values = rate * values / (sqrt(squares) + delta)`."""
-    roots = torch._foreach_sqrt(squares)
-    torch._foreach_add_(roots, delta)
-    torch._foreach_div_(values, roots)
-    torch._foreach_mul_(values, rate)
+    roots = foreach.sqrt(squares)
+    foreach.add_(roots, delta)
+    foreach.div_(values, roots)
+    foreach.mul_(values, rate)

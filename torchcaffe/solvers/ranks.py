@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UsageError
+from ..kernels import foreach
 
 # The other ranks wait for as long as rank 0 tests.
 TIMEOUT = timedelta(hours=24)
@@ -79,7 +80,7 @@ class Ranks:
         for bucket in _buckets(tensors) if self.count > 1 else ():
             flat = torch.cat(bucket)
             collective(flat)
-            torch._foreach_copy_(bucket, flat.split([len(tensor) for tensor in bucket]))
+            foreach.copy_(bucket, flat.split([len(tensor) for tensor in bucket]))
 
 
 def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -22,7 +22,7 @@ class Score(NamedTuple):
 
 def current_outputs(net: Net) -> dict[str, Tensor]:
     """Not copies: to be read before the next forward."""
-    return {name: net.blobs[name]._data.read(net.blobs[name].shape) for name in net.outputs}
+    return {name: net.blobs[name].data_memory.read(net.blobs[name].shape) for name in net.outputs}
 
 
 def scores(net: Net, outputs: dict[str, Tensor]) -> list[Score]:
@@ -42,13 +42,13 @@ class MeanOutputs:
         self._loss = torch.zeros((), dtype=torch.float64, device=net.device)
 
     def run_batch(self) -> None:
-        self._net._run_forward(0, len(self._net.layers) - 1)
+        self._net.forward_from_to(0, len(self._net.layers) - 1)
         self._loss += self._net.loss
         for name, values in current_outputs(self._net).items():
             total = self._sums.get(name)
             if total is not None and total.shape != values.shape:
                 raise ShapeError(
-                    f"{self._net._graph.definition.source}: the output {name!r} changes its shape "
+                    f"{self._net.graph.definition.source}: the output {name!r} changes its shape "
                     "between batches, so it has no mean; give it to a Silence layer"
                 )
             self._sums[name] = values.to(self._loss, copy=True) if total is None else total + values

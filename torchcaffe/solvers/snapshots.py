@@ -149,11 +149,13 @@ class Snapshots:
         """Whether that file holds all of the net's present weights."""
         if not Path(path).exists():
             return False
-        stored = match_weights(self._net._graph, read_weights(path)).values
+        stored = match_weights(self._net.graph, read_weights(path)).values
         return all(
             param in stored
-            and np.array_equal(stored[param].data.ravel(), to_array(blobs[0].data).ravel())
-            for param, blobs in self._net._parameters.items()
+            and np.array_equal(stored[param].data.ravel(), to_array(blob.data).ravel())
+            for param, blob in zip(
+                self._net.learnable_definitions, self._net.learnable_params, strict=True
+            )
         )
 
     # Restoring

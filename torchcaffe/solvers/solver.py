@@ -175,7 +175,7 @@ class Solver:
             return self._log("Optimization stopped early.")
         if self._is_due(param.display):
             with holding_signals(_PATIENCE):
-                self.net._run_forward(0, len(self.net.layers) - 1)
+                self.net.forward_from_to(0, len(self.net.layers) - 1)
             self._losses.add(self.net.loss, self.iter)
             self._log(f"Iteration {self.iter}, loss = {self._record_loss():g}")
             self._check_losses()

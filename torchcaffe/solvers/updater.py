@@ -19,7 +19,7 @@ class Updater:
     def __init__(self, file: SolverFile, net: Net) -> None:
         self._file, self._net = file, net
         self._tensors = [blob.data for blob in net.learnable_params]
-        multiplied = zip(self._tensors, net._parameters, strict=True)
+        multiplied = zip(self._tensors, net.learnable_definitions, strict=True)
         self.optimizer = make_optimizer(file, [(t, p.lr_mult, p.decay_mult) for t, p in multiplied])
         self.iteration = 0
         self._current_step = 0
@@ -36,16 +36,16 @@ class Updater:
         return self._file.param.base_lr * self.scheduler.factor()
 
     def weights(self) -> list[Tensor]:
-        return [blob._data.writable(blob.shape) for blob in self._net.learnable_params]
+        return [blob.data_memory.writable(blob.shape) for blob in self._net.learnable_params]
 
     def gradients(self) -> list[Tensor]:
-        return [blob._diff.writable(blob.shape) for blob in self._net.learnable_params]
+        return [blob.diff_memory.writable(blob.shape) for blob in self._net.learnable_params]
 
     def has_lost_weights(self) -> bool:
         """A frozen mask may be infinite on purpose. This waits for the device."""
         return any(
             w.isnan().any() if p.spec.learned and not p.lr_mult else not w.isfinite().all()
-            for w, p in zip(self.weights(), self._net._parameters, strict=True)
+            for w, p in zip(self.weights(), self._net.learnable_definitions, strict=True)
         )
 
     def update(self) -> None:
@@ -82,7 +82,7 @@ class Updater:
                 f"it holds {len(state.history)} history blobs, but {self._file.param.type} on this "
                 f"net needs {len(history)}; {way_out}"
             )
-        owners = [param.owner for param in self._net._parameters]
+        owners = [param.owner for param in self._net.learnable_definitions]
         for index, (stored, tensor) in enumerate(zip(state.history, history, strict=True)):
             # Caffe's HDF5 cannot hold a blob without axes, and older states have four.
             if stored.data.squeeze().shape != tuple(tensor.squeeze().shape):

@@ -60,9 +60,9 @@ class PythonLayer(Layer):
         """Called before `setup`, with its blobs, and the kind of parameters to make."""
         seen = {blob: NumpyBlob(blob) for blob in (*bottoms, *tops)}
         self.bottoms, self.tops = ([seen[blob] for blob in side] for side in (bottoms, tops))
-        self.instance._wired_blobs = list(seen.values())
+        self.instance.bottoms_and_tops = list(seen.values())
         params: BlobVec = self.instance.blobs
-        params._dtype, params._device = dtype, device
+        params.dtype, params.device = dtype, device
 
     def call(self, method: str) -> None:
         """As in Caffe, each call gets lists of its own."""
@@ -79,13 +79,15 @@ class PythonLayer(Layer):
         self.call("reshape")
         vars(self.instance)["blobs"] = FixedBlobVec(self.instance.blobs)
         return [
-            Param(f"blob{index}", blob._blob.shape, _AsSetUp(values=blob._blob.data.clone()))
+            Param(
+                f"blob{index}", blob.torch_blob.shape, _AsSetUp(values=blob.torch_blob.data.clone())
+            )
             for index, blob in enumerate(self.instance.blobs)
         ]
 
     def reshape(self, *bottoms: Shape) -> list[Shape]:
         """The latest shapes. The user's `reshape` may read values, so forward calls it."""
-        return [top._blob.shape for top in self.tops]
+        return [top.torch_blob.shape for top in self.tops]
 
     def forward(self, ctx: Context, *inputs: Tensor) -> Sequence[Tensor]:
         if is_exporting():
@@ -97,17 +99,17 @@ class PythonLayer(Layer):
         self.instance.phase = LayerPhase(not ctx.training)
         for blob, values in zip(self._inputs, inputs, strict=True):
             blob.reshape(*values.shape)
-            blob._blob.data = values
+            blob.torch_blob.data = values
         self.call("reshape")
         self.call("forward")
         # A layer may keep statistics in its parameters.
         for blob, values in zip(self.instance.blobs, inputs[len(self.bottoms) :], strict=True):
-            if not torch.equal(blob._blob.data, values.to(blob._blob.data)):
-                values.data.copy_(blob._blob.data)
+            if not torch.equal(blob.torch_blob.data, values.to(blob.torch_blob.data)):
+                values.data.copy_(blob.torch_blob.data)
         self._forwards += 1
         ctx.save(torch.tensor(self._forwards, device="cpu"))
         like = inputs[0] if inputs else torch.empty(0)
-        return [top._blob.data.to(like, copy=True) for top in self.tops]
+        return [top.torch_blob.data.to(like, copy=True) for top in self.tops]
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Sequence[Tensor]:
         if int(ctx.saved[0]) != self._forwards:
@@ -116,13 +118,13 @@ class PythonLayer(Layer):
                 "call backward before the next one"
             )
         for blob, values in zip([*self._inputs, *self.tops], [*ctx.inputs, *ctx.tops], strict=True):
-            blob._blob.data = values
-            blob._blob.diff.zero_()
+            blob.torch_blob.data = values
+            blob.torch_blob.diff.zero_()
         for top, diff in zip(self.tops, top_diffs, strict=True):
-            top._blob.diff = diff
+            top.torch_blob.diff = diff
         self.call_backward(ctx.needs[: len(self.bottoms)])
         pairs = zip(self._inputs, ctx.inputs, strict=True)
-        return [blob._blob.diff.to(like, copy=True) for blob, like in pairs]
+        return [blob.torch_blob.diff.to(like, copy=True) for blob, like in pairs]
 
     @property
     def _inputs(self) -> list[NumpyBlob]:

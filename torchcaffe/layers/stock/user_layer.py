@@ -29,11 +29,11 @@ class LayerPhase(IntEnum):
 class BlobVec(list[NumpyBlob]):
     """A layer's parameters."""
 
-    _dtype, _device = torch.float32, torch.device("cpu")
+    dtype, device = torch.float32, torch.device("cpu")  # of those that are added
 
     def add_blob(self, *sizes: SupportsIndex) -> None:
         """In `setup`, add a parameter of that shape."""
-        self.append(NumpyBlob(Blob(*sizes, dtype=self._dtype, device=self._device)))
+        self.append(NumpyBlob(Blob(*sizes, dtype=self.dtype, device=self.device)))
 
 
 class FixedBlobVec(FixedList[NumpyBlob], BlobVec):
@@ -54,7 +54,7 @@ class UserLayer(FixedAttributes):
     param_str: str
     param_str_: str  # py-faster-rcnn's name for it
     phase: int
-    _wired_blobs: Sequence[NumpyBlob] = ()  # its bottoms and tops
+    bottoms_and_tops: Sequence[NumpyBlob] = ()
 
     def __new__(cls, *_: object, **__: object) -> Any:
         layer = super().__new__(cls)
@@ -72,14 +72,14 @@ class UserLayer(FixedAttributes):
 
     def __getstate__(self) -> dict[str, Any]:
         """In a copy, the arrays that viewed this layer's blobs view the copy's."""
-        blobs = [seen._blob for seen in (*self._wired_blobs, *self.blobs)]
-        memories = [memory for blob in blobs for memory in (blob._data, blob._diff)]
+        blobs = [seen.torch_blob for seen in (*self.bottoms_and_tops, *self.blobs)]
+        memories = [memory for blob in blobs for memory in (blob.data_memory, blob.diff_memory)]
         return _with_views_marked(vars(self), memories)
 
 
 def own_state(layer: UserLayer) -> dict[str, Any]:
     """What the user's code has put on the object, but for blobs and views, which `setup` makes."""
-    wiring = ("blobs", "_wired_blobs", "phase")
+    wiring = ("blobs", "bottoms_and_tops", "phase")
     return {
         name: value
         for name, value in layer.__getstate__().items()
