@@ -150,7 +150,7 @@ def test_a_dropped_net_is_freed_without_the_cycle_collector(files):
         run(net)
         net.getFLOPS(X.shape)
         (module,) = net._runner._modules.values()
-        arrays = [blob.data for blob in net.getLayer(1)._stored.values()]
+        arrays = [blob.data for blob in net._layers[1].stored.values()]
         return list(map(weakref.ref, (*arrays, module, *module.parameters(), *module.buffers())))
 
     gc.disable()

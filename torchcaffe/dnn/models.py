@@ -9,6 +9,7 @@ from typing_extensions import Self
 from ..core.arrays import Array
 from ..core.shapes import show
 from ..errors import UsageError
+from .contents import Holder
 from .net import Net
 from .opencv import native, raising_cv2_errors
 from .reading import caffe_sources, readNet
@@ -23,13 +24,13 @@ def is_for_caffe(*args: Any, **named: Any) -> bool:
     return isinstance(first, Net) or caffe_sources(*args, **named) is not None
 
 
-class Model:
+class Model(Holder):
     """Made from a Net or from `readNet`'s two paths. For other formats this gives OpenCV's own."""
 
     def __new__(cls, *args: Any, **named: Any) -> Any:
         if is_for_caffe(*args, **named):
             return super().__new__(cls)
-        ours = next(base for base in cls.__mro__ if base.__module__ == __name__)
+        ours = next(base for base in cls.__mro__ if base in MODELS)
         return native(ours.__name__)(*args, **named)
 
     def __init__(
@@ -46,9 +47,10 @@ class Model:
             net = readNet(model, config, allow_python=allow_python, fork_options=fork_options)
         self._net: Net = net
         self._outputs: Sequence[str] = net.getUnconnectedOutLayersNames()
-        inputs = net.getLayer(0)
-        self._has_image_info = inputs.outputNameToIndex(_IMAGE_INFO) != -1
-        shape = net._declared.get(inputs._tops[0], ()) if inputs._tops else ()
+        self._share_contents(net)
+        contents = self._contents
+        self._has_image_info = _IMAGE_INFO in contents.input_names
+        shape = contents.declared.get(contents.inputs[0], ()) if contents.inputs else ()
         self.setInputParams(size=shape[:1:-1] if len(shape) == 4 else ())
 
     def setInputParams(
@@ -101,7 +103,9 @@ class Model:
     @raising_cv2_errors()
     def predict(self, frame: Array, outs: Any = None) -> tuple[Array, ...]:
         if not (self._size and all(self._size)):
-            raise UsageError(f"{self._net._source}: the input's size is open; call setInputSize")
+            raise UsageError(
+                f"{self._contents.source}: the input's size is open; call setInputSize"
+            )
         scale = np.ravel(self._scale).tolist()
         settings = native("Image2BlobParams")()
         settings.scalefactor = scale if any(scale[1:]) else scale[:1] * 4
@@ -116,7 +120,7 @@ class Model:
     def _one_output(self, frame: Array) -> Array:
         outputs = self.predict(frame)
         if len(outputs) != 1:
-            raise UsageError(f"{self._net._source}: choose one output with setOutputNames")
+            raise UsageError(f"{self._contents.source}: choose one output with setOutputNames")
         return outputs[0]
 
 
@@ -157,9 +161,9 @@ class DetectionModel(Model):
 
         As in OpenCV, the NMS settings do nothing: the net's DetectionOutput has its own.
         """
-        if self._net._layers[-1].type != "DetectionOutput":
+        if self._contents.layers[-1].type != "DetectionOutput":
             raise UsageError(
-                f"{self._net._source}: detect needs a net that ends in DetectionOutput"
+                f"{self._contents.source}: detect needs a net that ends in DetectionOutput"
             )
         rows = np.concatenate([output.reshape(-1, 7) for output in self.predict(frame)])
         rows = rows[rows[:, 2] >= np.float32(confThreshold)]
@@ -189,7 +193,8 @@ class KeypointsModel(Model):
         if output.ndim == 3:
             return output[0, :, :2]
         if output.ndim != 4:
-            raise UsageError(f"{self._net._source}: {show(output.shape)} is no shape of keypoints")
+            shape = show(output.shape)
+            raise UsageError(f"{self._contents.source}: {shape} is no shape of keypoints")
         maps = output[0, :-1].reshape(-1, output[0, 0].size)
         peaks = np.stack(np.unravel_index(maps.argmax(1), output.shape[2:])[::-1], 1)
         points = peaks * np.divide(frame.shape[1::-1], output.shape[:1:-1])

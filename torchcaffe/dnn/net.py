@@ -20,7 +20,6 @@ class Net(Structure):
 
     def __init__(self, outline: Outline | None = None) -> None:
         super().__init__(outline)
-        self._declared = dict(outline.declared_shapes) if outline else {}
         self._inputs: dict[str, Array] = {}
         self._device = "cpu"
 
@@ -30,20 +29,20 @@ class Net(Structure):
     @raising_cv2_errors()
     def setInputsNames(self, inputBlobNames: Sequence[str]) -> None:
         """Rename the inputs, in order. As in OpenCV, their declared shapes are forgotten."""
-        blobs = self._layers[0]._tops
+        blobs = self._contents.inputs
         if len(inputBlobNames) and not (
             _are_names(inputBlobNames) and len(inputBlobNames) <= len(blobs)
         ):
             raise UsageError(f"{self._source}: give a list of new names for {quoted(blobs)}")
-        self._layers[0]._top_names, self._declared = list(inputBlobNames), {}
+        self._contents.input_names, self._contents.declared = list(inputBlobNames), {}
 
     @raising_cv2_errors()
     def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
         """Declare a shape that the file leaves open. `setInput` still takes any."""
         blob = self._input_blob(inputName)
-        if blob in self._declared:
+        if blob in self._contents.declared:
             raise UsageError(f"{self._source}: input {inputName!r} already has a declared shape")
-        self._declared[blob] = tuple(map(int, shape))
+        self._contents.declared[blob] = tuple(map(int, shape))
 
     @raising_cv2_errors()
     def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = ()) -> None:
@@ -56,7 +55,7 @@ class Net(Structure):
         if not values.size:
             raise UsageError(f"{self._source}: input {name!r} is empty")
         if values.ndim < 2:
-            declared = self._declared.get(name, (0,))
+            declared = self._contents.declared.get(name, (0,))
             fits = len(declared) == 1 or count(declared) == values.size
             values = values.reshape((*declared[:-1], -1) if fits else mat_shape(values.shape))
         means = as_floats(() if mean is None else mean, "mean").ravel()
@@ -134,8 +133,7 @@ class Net(Structure):
             warn(f"{self._source}: PyTorch finds no CUDA device, so the net runs on the CPU")
             cuda, targetId = False, constants.DNN_TARGET_CPU
         self._device = "cuda" if cuda else "cpu"
-        for layer in self._layers:
-            layer.preferableTarget = targetId
+        self._contents.target = targetId
 
     def enableFusion(self, fusion: bool) -> None:
         """Accepted, and without effect."""
@@ -152,20 +150,20 @@ class Net(Structure):
     getOutputDetails = refused("getOutputDetails", "the net is not quantized")
 
     def _input_blob(self, name: str) -> str:
-        inputs = self._layers[0]
-        index = inputs.outputNameToIndex(name) if name else 0
-        if not 0 <= index < len(inputs._tops):
-            names = quoted(inputs._top_names)
+        contents = self._contents
+        index = contents.input_index(name) if name else 0
+        if not 0 <= index < len(contents.inputs):
+            names = quoted(contents.input_names)
             raise UsageError(f"{self._source} has no input {name!r}; it has {names}")
-        return inputs._tops[index]
+        return contents.inputs[index]
 
-    def _tops(self, name: str | None) -> list[str]:
+    def _tops(self, name: str | None) -> Sequence[str]:
         if not isinstance(name, str | None):
             raise UsageError(f"forward takes layers' names, not {type(name).__name__}")
-        layer = self.getLayer(name) if name else self._layers[-1]
-        if not layer._tops:
+        layer = self._entry(name) if name else self._layers[-1]
+        if not layer.tops:
             raise UsageError(f"{self._source}: layer {layer.name!r} has no result to return")
-        return layer._tops
+        return layer.tops
 
     def _run(self, blobs: Sequence[str]) -> list[Array]:
         return self._runner.run(self._inputs, blobs, self._device) if self._runner and blobs else []

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..core.collector import paused_collection
 from ..core.names import claim_name
 from ..core.options import ORIGINAL_CROP, with_original_crop
 from ..errors import UnsupportedError
@@ -18,16 +17,15 @@ from ..graph.state import State
 from ..graph.weights import match_weights, spelling, stored_values
 from ..layers.registry import find_layer_type, find_variant
 from ..layers.stock.python import refusal
+from .contents import Contents, Entry
 from .custom_layers import registered_class
-from .layer import Layer
 
 _OPENCV_TYPES = {"Axpy": "Eltwise", "ConvolutionDepthwise": "Convolution"}
 
 
 class Outline:
-    """`layers` by id, where 0 holds the inputs, and a `definition` that uses their names."""
+    """The `contents`, and a `definition` that uses their layers' names."""
 
-    @paused_collection()
     def __init__(
         self,
         definition: Definition,
@@ -47,11 +45,12 @@ class Outline:
             _refuse_python(graph)
         _refuse_unsupported(graph)
 
-        self.source, self.allow_python = definition.source, allow_python
+        self.allow_python = allow_python
         self.declared_shapes = graph.input_shapes
-        self.layers = [Layer("_input", "", [blob.name for blob in graph.inputs])]
+        inputs = [blob.name for blob in graph.inputs]
+        self._layers = [Entry("_input", "", inputs)]
+        self.contents = Contents(definition.source, self._layers, inputs, dict(graph.input_shapes))
         self.written_names: dict[str, int] = {}  # the ids, by the prototxt's names
-        self.changed: set[str] = set()  # the layers whose blobs were assigned since the last run
         self._blob_names = {blob.name for blob in graph.blobs}
         self._latest: dict[str, str] = {}  # each blob's name after the layers so far
         self._uses: Counter[str] = Counter()
@@ -66,7 +65,7 @@ class Outline:
             for message in _parts(originals[node.origin], name):
                 if not node.is_input:
                     self._add(node, message, stored.get(node))
-                    self.written_names.setdefault(name, len(self.layers) - 1)
+                    self.written_names.setdefault(name, len(self._layers) - 1)
                 net.layer.append(message)
                 origins.append(node.origin)
         self.definition = replace(definition, message=net, origins=origins)
@@ -77,17 +76,14 @@ class Outline:
         # OpenCV makes two layers of these. The first only takes its id here.
         norm, bottoms = message.batch_norm_param, list(message.bottom)
         if node.type == "Axpy":
-            self.layers.append(
-                Layer(self._distinct(f"{name}/scale"), "Scale", (), -1, bottoms[::-2])
+            self._layers.append(
+                Entry(self._distinct(f"{name}/scale"), "Scale", (), -1, bottoms[::-2])
             )
             bottoms = bottoms[1:]
         elif norm.HasField("use_global_stats") and not norm.use_global_stats:
-            self.layers.append(Layer(self._distinct(f"{name}/mvn"), "MVN", (), -1, bottoms))
-        layer = Layer(
-            name, _OPENCV_TYPES.get(node.type, node.type), message.top, node.origin, bottoms
-        )
-        layer._stored, layer._changed = stored.blobs if stored else {}, self.changed
-        self.layers.append(layer)
+            self._layers.append(Entry(self._distinct(f"{name}/mvn"), "MVN", (), -1, bottoms))
+        kind, blobs = _OPENCV_TYPES.get(node.type, node.type), stored.blobs if stored else {}
+        self._layers.append(Entry(name, kind, list(message.top), node.origin, bottoms, blobs))
 
     def _distinct(self, name: str) -> str:
         self._uses[name] += 1

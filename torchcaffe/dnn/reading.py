@@ -26,6 +26,7 @@ _DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
 
 
 @raising_cv2_errors()
+@paused_collection()
 def readNetFromCaffe(
     prototxt: Any = None,
     caffeModel: Any = None,
@@ -70,7 +71,6 @@ def caffe_sources(*args: Any, **named: Any) -> tuple[Any, Any] | None:
     return files if model == _DEFINITION or config == _WEIGHTS else files[::-1]
 
 
-@paused_collection()
 def _definition(source: Any) -> Definition:
     if _is_buffer(source):
         text = bytes(_content(source)).decode("utf-8-sig", "surrogateescape")

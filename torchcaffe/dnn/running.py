@@ -1,7 +1,7 @@
 """Makes the module that computes some of an outline's blobs, and runs it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import layers
 from ..core.arrays import Array
 from ..core.collector import paused_collection
+from ..core.devices import usable_device
 from ..core.names import claim_name
 from ..core.shapes import Shape, count, show
 from ..errors import UsageError, WeightsError, quoted, warn
@@ -20,9 +21,10 @@ from ..formats.schema import Message
 from ..graph import Graph
 from ..graph.crop_offsets import describe_shift
 from ..graph.reports import check_graph
-from ..graph.weights import match_weights, spelling
+from ..graph.weights import initial_tensor, match_weights, spelling, stored_values
+from ..layers.stock import eltwise
 from ..layers.stock.joining import Crop
-from ..module.loading import build_module
+from ..module.loading import assembled
 from ..module.selection import Selection
 from ..runtime import OptimizedModule
 from .built_in_layers import Eltwise, MaxUnpool, opencv_class
@@ -40,10 +42,9 @@ class _LayerMaker:
 
     custom: Mapping[str, CustomLayer]
     params: Mapping[str, Mapping[str, Any]]  # of those whose settings no schema has
-    plain: set[str] = field(default_factory=set)  # those that need only Caffe's class
 
     def __call__(self, message: Message) -> layers.Layer | None:
-        if message.type == "Input" or message.name in self.plain:
+        if message.type == "Input":
             return None
         if message.name in self.custom:
             return self.custom[message.name]
@@ -55,7 +56,7 @@ class Runner:
     """Keeps a module for each of the latest sets of outputs. One takes any input size."""
 
     def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+        self._outline, self._contents = outline, outline.contents
         self._modules: dict[object, OptimizedModule] = {}
         self._custom: dict[str, CustomLayer] = {}
         self._laps: tuple[Sequence[str], list[float]] = ((), [])
@@ -78,7 +79,9 @@ class Runner:
         module = self._modules.pop(key, None)
         if module is None:
             module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
-        self._modules = dict([*self._modules.items(), (key, module)][-_KEPT_MODULES:])
+        self._modules[key] = module
+        if len(self._modules) > _KEPT_MODULES:
+            del self._modules[next(iter(self._modules))]
 
         laps = module.laps = [perf_counter()]
         with torch.inference_mode():
@@ -94,54 +97,56 @@ class Runner:
     def graph(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         """The whole net, for inputs of those shapes."""
         self._forget_changed()
-        graph, _ = self._select(shapes, None)[0].resolve()
+        graph, _ = self._select(shapes, None).resolve()
         check_graph(graph, quiet=True)
         return graph
 
     def _forget_changed(self) -> None:
-        while self._outline.changed:
+        while self._contents.changed:
             self._modules.clear()
-            self._custom.pop(self._outline.changed.pop(), None)
+            self._custom.pop(self._contents.changed.pop(), None)
 
     def _select(
         self, shapes: Mapping[str, Sequence[int]], outputs: Sequence[str] | None
-    ) -> tuple[Selection, _LayerMaker]:
+    ) -> Selection:
         outline, params = self._outline, {}
         messages = {message.name: message for message in outline.definition.message.layer}
-        for layer in (layer for layer in outline.layers[1:] if layer._tops):
+        for layer in (layer for layer in self._contents.layers[1:] if layer.tops):
             cls = registered_class(layer.type)
             if cls and layer.name not in self._custom:
-                instance = cls(layer_params(outline.written, layer._origin), layer.blobs)
-                self._custom[layer.name] = CustomLayer(instance, len(layer._tops))
+                instance = cls(layer_params(outline.written, layer.origin), layer.arrays())
+                self._custom[layer.name] = CustomLayer(instance, len(layer.tops))
             elif layer.type == MaxUnpool.type and opencv_class(messages[layer.name]):
-                params[layer.name] = layer_params(outline.written, layer._origin)
+                params[layer.name] = layer_params(outline.written, layer.origin)
         maker = _LayerMaker(dict(self._custom), params)
-        given = {x._origin for x in outline.layers if x.name in self._custom or x.name in params}
+        given = {
+            x.origin for x in self._contents.layers if x.name in self._custom or x.name in params
+        }
         unknown = [field for field in outline.definition.unknown if field.layer not in given]
         definition = replace(outline.definition, unknown=unknown)
         selection = Selection.of(definition, outputs, shapes, allow_python=outline.allow_python)
         for message in selection.definition.message.layer:
             if message.name in self._custom:
                 message.ClearField("param")  # its blobs are the object's own
-        return replace(selection, make_layer=maker), maker
+        return replace(selection, make_layer=maker)
 
     @paused_collection()
     def _build(
         self, shapes: Mapping[str, Shape], outputs: Sequence[str], device: str
     ) -> OptimizedModule:
-        selection, maker = self._select(shapes, outputs)
-        graph, _ = selection.resolve()
+        selection = self._select(shapes, outputs)
+        graph, keys = selection.resolve()
         if unset := [blob.name for blob in graph.inputs if blob.name not in shapes]:
             raise UsageError(f"{selection.source}: call setInput for {quoted(unset)} first")
-        check_graph(graph, quiet=True)
+        check_graph(graph)
         # A sum of whole maps stays Caffe's, which can be fused with the convolution before it.
         for node in (node for node in graph.nodes if isinstance(node.layer, Eltwise)):
             if all(count(shape[2:]) > 1 for shape in node.bottom_shapes):
-                maker.plain.add(node.name)
+                node.layer = eltwise.Eltwise(node.message)
         weights = self._weights(graph)
         self._warn_of_crops(graph)
         try:
-            module = build_module(selection, weights, strict=True, device=device)
+            stored = stored_values(graph, weights, strict=True)
         except WeightsError as error:
             declared = self._outline.declared_shapes
             notes = [
@@ -150,7 +155,11 @@ class Runner:
                 if declared.get(name, shape)[1:] != shape[1:]
             ]
             raise WeightsError(f"{error}{''.join(notes)}") from None
-        return OptimizedModule(module)
+        like = torch.empty(0, dtype=torch.float32, device=usable_device(device, torch.float32))
+        values = {
+            p: initial_tensor(p, stored.get(p), like.dtype, like.device) for p in graph.params
+        }
+        return OptimizedModule(assembled(selection, graph, keys, values, like))
 
     def _warn_of_crops(self, graph: Graph) -> None:
         written, crops = self._outline.written, self._outline.shifted_crops
@@ -161,11 +170,11 @@ class Runner:
     def _weights(self, graph: Graph) -> StoredWeights:
         outline = self._outline
         unused = outline.unused or StoredWeights([], source="the assigned blobs")
-        by_name = {layer.name: layer for layer in outline.layers[1:]}
+        by_name = {layer.name: layer for layer in self._contents.layers[1:]}
         # The owner of a shared parameter may lie off the way to the outputs.
         nodes = dict.fromkeys([*graph.nodes, *(param.owner for param in graph.params)])
         stored = [
-            StoredLayer(spelling(unused)(node.name), by_name[node.name]._blobs_for(node))
+            StoredLayer(spelling(unused)(node.name), by_name[node.name].blobs_for(node))
             for node in nodes
             if node.name in by_name and node.name not in self._custom and not node.is_input
         ]
@@ -175,11 +184,12 @@ class Runner:
         weights = replace(unused, layers=[*stored, *strays])
         if bare := match_weights(graph, weights).uncovered:
             written = dict(zip(outline.written.origins, outline.written.message.layer, strict=True))
-            names = quoted([written[by_name[name]._origin].name for name in bare])
+            names = quoted([written[by_name[name].origin].name for name in bare])
             lack = f"{unused.source} has no weights" if outline.unused else "no weights were given"
             spare = f" (its {quoted([x.name for x in strays[:5]])} went unused)" if strays else ""
+            source = self._contents.source
             raise WeightsError(
-                f"{outline.source}: {lack} for {names}{spare}, so the result would be made up. "
+                f"{source}: {lack} for {names}{spare}, so the result would be made up. "
                 "Give a caffemodel with layers of those names, or assign getLayer(name).blobs. To "
                 'fine-tune them, use torchcaffe.load with phase="train" or strict=False'
             )

@@ -12,6 +12,7 @@ from ..errors import UsageError, did_you_mean, quoted
 from ..formats.dot import dot_string
 from ..formats.files import FilePath, replacing
 from ..graph import Node
+from .contents import Contents, Entry, Holder
 from .costs import flops
 from .layer import Layer
 from .opencv import raising_cv2_errors, refused
@@ -22,18 +23,18 @@ _FLOAT_BYTES = 4
 
 
 class _Sized(NamedTuple):
-    layer: Layer
+    layer: Entry
     node: Node | None
     bottoms: list[Shape]
     tops: list[Shape]
 
 
-class Structure:
+class Structure(Holder):
     """A net's layers, by name, or by id from 1 on. Layer 0 holds the inputs."""
 
     def __init__(self, outline: Outline | None = None) -> None:
-        self._source = outline.source if outline else "the empty net"
-        self._layers = list(outline.layers) if outline else [Layer("_input", "")]
+        self._contents = outline.contents if outline else Contents()
+        self._source, self._layers = self._contents.source, self._contents.layers
         self._ids = dict(outline.written_names) if outline else {}
         self._ids.update({layer.name: index for index, layer in enumerate(self._layers)})
         self._runner = Runner(outline) if outline else None
@@ -51,16 +52,7 @@ class Structure:
 
     @raising_cv2_errors()
     def getLayer(self, layerId: int | str | None = None, *, layerName: str | None = None) -> Layer:
-        key = layerName if layerId is None else layerId
-        if isinstance(key, str) and key in self._ids:
-            return self._layers[self._ids[key]]
-        if isinstance(key, Integral) and 0 <= int(key) < len(self._layers):
-            return self._layers[int(key)]
-        hint = did_you_mean(str(key), self._ids)
-        for layer in self._layers[1:]:
-            if key in layer._tops:
-                hint = f" (it is a top of layer {layer.name!r})"
-        raise UsageError(f"{self._source} has no layer {key!r}{hint}; getLayerNames lists them")
+        return Layer(self._entry(layerName if layerId is None else layerId), self._contents)
 
     def getLayerTypes(self) -> tuple[str, ...]:
         return tuple(sorted({layer.type or "__NetInputLayer__" for layer in self._layers}))
@@ -70,11 +62,11 @@ class Structure:
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the registered outputs, or else of the layers none of whose tops is read."""
-        read = {blob for layer in self._layers for blob in layer._bottoms}
+        read = {blob for layer in self._layers for blob in layer.bottoms}
         ids = self._registered or [
             index
             for index, layer in enumerate(self._layers)
-            if index and layer._tops and read.isdisjoint(layer._tops)
+            if index and layer.tops and read.isdisjoint(layer.tops)
         ]
         return np.array(ids, np.int32)
 
@@ -84,14 +76,14 @@ class Structure:
     @raising_cv2_errors()
     def registerOutput(self, outputName: str, layerId: int, outputPort: int) -> int:
         """Give one of a layer's tops a name for `forward`. Return the id of that name."""
-        layer = self.getLayer(layerId)
-        if not 0 <= outputPort < len(layer._tops):
+        layer = self._entry(layerId)
+        if not 0 <= outputPort < len(layer.tops):
             raise UsageError(f"{self._source}: layer {layer.name!r} has no top {outputPort}")
         if outputName not in self._ids:
-            top = [layer._tops[outputPort]]
+            top = [layer.tops[outputPort]]
             self._ids[outputName] = len(self._layers)
-            self._layers.append(Layer(outputName, "Identity", top, -1, top))
-        elif outputPort or self.getLayer(outputName) is not layer:
+            self._layers.append(Entry(outputName, "Identity", top, -1, top))
+        elif outputPort or self._entry(outputName) is not layer:
             raise UsageError(f"{self._source} already has a layer {outputName!r}")
         self._registered.append(self._ids[outputName])
         return self._ids[outputName]
@@ -117,7 +109,7 @@ class Structure:
     ) -> tuple[int, int]:
         """The bytes of the weights and of the tops, as if none shared memory."""
         chosen = self._sized(layerId, netInputShapes, netInputShape)
-        weights = sum(blob.data.size for one in chosen for blob in one.layer._stored.values())
+        weights = sum(blob.data.size for one in chosen for blob in one.layer.stored.values())
         tops = sum(count(top) for one in chosen for top in one.tops)
         return weights * _FLOAT_BYTES, tops * _FLOAT_BYTES
 
@@ -126,10 +118,10 @@ class Structure:
         lines, makers = [], dict[str, int]()
         for index, layer in enumerate(self._layers):
             lines.append(f"{index} [label={dot_string(layer.name, layer.type)} shape=box]")
-            lines += [f"{makers[blob]} -> {index}" for blob in layer._bottoms if blob in makers]
-            if index and not self._layers[index - 1]._tops and self._layers[index - 1]._bottoms:
+            lines += [f"{makers[blob]} -> {index}" for blob in layer.bottoms if blob in makers]
+            if index and not self._layers[index - 1].tops and self._layers[index - 1].bottoms:
                 lines.append(f"{index - 1} -> {index}")
-            makers.update(dict.fromkeys(layer._tops, index))
+            makers.update(dict.fromkeys(layer.tops, index))
         return "digraph G {\n" + "".join(f"\t{line}\n" for line in lines) + "}\n"
 
     @raising_cv2_errors()
@@ -141,6 +133,17 @@ class Structure:
     addLayerToPrev = refused("addLayerToPrev", "add the layer to the prototxt")
     connect = refused("connect", "connect the layers in the prototxt")
     dumpToPbtxt = refused("dumpToPbtxt", "use dumpToFile, or `torchcaffe convert` for ONNX")
+
+    def _entry(self, key: int | str | None) -> Entry:
+        if isinstance(key, str) and key in self._ids:
+            return self._layers[self._ids[key]]
+        if isinstance(key, Integral) and 0 <= int(key) < len(self._layers):
+            return self._layers[int(key)]
+        hint = did_you_mean(str(key), self._ids)
+        for layer in self._layers[1:]:
+            if key in layer.tops:
+                hint = f" (it is a top of layer {layer.name!r})"
+        raise UsageError(f"{self._source} has no layer {key!r}{hint}; getLayerNames lists them")
 
     @raising_cv2_errors()
     def _sized(self, layer: Any, shapes: Any, shape: Any) -> list[_Sized]:
@@ -155,14 +158,14 @@ class Structure:
         blobs = {blob.name: blob.shape or (1,) for blob in graph.blobs}
         sized = []
         for one in self._layers:
-            bottoms, tops = ([blobs[name] for name in names] for names in (one._bottoms, one._tops))
+            bottoms, tops = ([blobs[name] for name in names] for names in (one.bottoms, one.tops))
             sized.append(_Sized(one, nodes.get(one.name), bottoms, tops or bottoms[:1]))
         sized[0] = sized[0]._replace(node=None, bottoms=sized[0].tops)
-        chosen = None if layer is None else self.getLayer(layer)
+        chosen = None if layer is None else self._entry(layer)
         return [one for one in sized if chosen in (None, one.layer)]
 
     def _named_shapes(self, shapes: Any) -> dict[str, Sequence[int]]:
-        names = self._layers[0]._tops
+        names = self._contents.inputs
         given = list(shapes) if np.iterable(shapes) else []
         given = given if any(map(np.iterable, given)) else [given]
         if len(given) != len(names) or not all(np.ndim(one) == 1 and np.size(one) for one in given):
