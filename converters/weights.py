@@ -29,8 +29,8 @@ from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from torchcaffe.graph.dialects import settle
 from torchcaffe.graph.reports import check_graph, problems_of
 from torchcaffe.graph.weights import (
-    SETTLED_TYPES,
     initial_tensor,
+    is_settled_by_weights,
     match_weights,
     spelling,
     stored_values,
@@ -44,8 +44,9 @@ from . import other_phases, state_files
 from .check import Check, compare, describe, mismatch, random_inputs, repeatable
 from .destinations import keep_trained, require_place_for_weights
 from .other_phases import OtherLayers, plain
+from .probing import Shapes, batch_axes, resized
 from .resolving import entries, resolve_for
-from .running import Shapes, batch_axes, resized, run
+from .running import run
 
 Source = FilePath | StoredWeights | Mapping[str, Any] | None
 
@@ -242,7 +243,7 @@ def _telling_blobs(selection: Selection, state: Mapping[str, Any]) -> StoredWeig
             held[module][name] = value
     layers = []
     for node in sorted(keys, key=lambda node: node.origin or 0):
-        if node.type in SETTLED_TYPES:
+        if is_settled_by_weights(node.type):
             own = held[keys[node]]
             names = sorted(own, key=lambda name: (*_BLOB_ORDER, name).index(name))
             blobs = [StoredBlob(to_array(plain(own[name]))) for name in names]

@@ -4,28 +4,22 @@ Each blob's cell p lies at `step * p + start` in some earlier blob, on both spat
 fork, we follow only a layer's first bottom.
 """
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from ..core.shapes import Shape, show
 from ..errors import CaffeError
 from ..formats.schema import Message
-from ..layers.stock.convolution_geometry import GeometrySettings
-from ..layers.stock.pooling import read_window
+from ..layers.base import Layer, Placement
+from ..layers.registry import find_layer_type, find_variant
 
-_KEEP_POSITIONS = frozenset(
-    """
-    AbsVal BN BNLL BatchNorm Bias Clip Dropout ELU Eltwise Exp LRN Log MVN Mish PReLU Power ReLU
-    ReLU6 Scale Sigmoid Softmax Split Swish TanH Threshold
-    """.split()  # noqa: SIM905
-)
-_Axis = tuple[Fraction, Fraction]  # step and start
-_SAME: _Axis = (Fraction(1), Fraction(0))
+_SAME = (Placement(), Placement())
 
 
 class _Place(NamedTuple):
     origin: str  # the blob that the positions count in
-    axes: tuple[_Axis, ...] = (_SAME, _SAME)
+    axes: tuple[Placement, ...] = _SAME
 
 
 def has_implicit_offset(layer: Message) -> bool:
@@ -40,13 +34,15 @@ def aligning_offsets(net: Message) -> dict[int, tuple[int, ...] | None]:
         bottoms = [places.get(name, _Place(name)) for name in layer.bottom]
         if has_implicit_offset(layer):
             offsets = found[position] = _offsets(*bottoms)
-            steps = None if offsets is None else [(Fraction(1), Fraction(n)) for n in offsets]
+            steps: Sequence[Placement] | None = (
+                None if offsets is None else [Placement(start=Fraction(n)) for n in offsets]
+            )
         else:
             steps = _steps(layer) if bottoms else None
         for index, name in enumerate(layer.top):
             place = _Place(f"{position} {name}" if bottoms else name)
             if steps is not None:
-                paired = layer.type.endswith("onvolution") and index < len(bottoms)
+                paired = len(layer.top) == len(bottoms)
                 place = _after(bottoms[index if paired else 0], steps)
             if name not in layer.bottom and places.get(name, place) != place:
                 place = _Place(f"{position} {name}")  # it depends on the phase or the stage
@@ -68,9 +64,9 @@ def describe_shift(net: Message, shifted: dict[int, Shape]) -> str:
     )
 
 
-def _after(place: _Place, steps: list[_Axis]) -> _Place:
+def _after(place: _Place, steps: Sequence[Placement]) -> _Place:
     axes = [
-        (step * own_step, step * own_start + start)
+        Placement(step * own_step, step * own_start + start)
         for (step, start), (own_step, own_start) in zip(place.axes, steps, strict=True)
     ]
     return _Place(place.origin, tuple(axes))
@@ -86,34 +82,12 @@ def _offsets(cropped: _Place, like: _Place) -> tuple[int, ...] | None:
     return tuple(offsets)
 
 
-def _steps(layer: Message) -> list[_Axis] | None:
+def _steps(spec: Message) -> Sequence[Placement] | None:
     """Where a layer's top lies in its bottom; None if that has no answer."""
-    if layer.type in _KEEP_POSITIONS or _joins_channels(layer):
-        return [_SAME, _SAME]
+    kind = find_variant(spec) or find_layer_type(spec.type) or Layer
+    if kind.keeps_positions:
+        return _SAME
     try:
-        if layer.type in ("Convolution", "Deconvolution"):
-            geometry = GeometrySettings(layer.convolution_param).resolve(2)
-            axes = [
-                _window(geometry.extent(i), geometry.stride[i], geometry.pad[i]) for i in (0, 1)
-            ]
-            inverses = [(1 / step, -start / step) for step, start in axes]
-            return axes if layer.type == "Convolution" else inverses
-        if layer.type == "Pooling" and (window := read_window(layer.pooling_param)):
-            return [_window(window.kernel[i], window.stride[i], window.pad[i]) for i in (0, 1)]
+        return None if kind.placements is Layer.placements else kind(spec).placements()
     except CaffeError:
         return None  # it is reported when the layer is set up
-    if layer.type == "Crop" and 0 <= (axis := layer.crop_param.axis) <= 2:
-        starts = list(layer.crop_param.offset) or [0]
-        starts = starts * 2 if len(starts) == 1 else starts[2 - axis :]
-        return [(Fraction(1), Fraction(n)) for n in starts] if len(starts) == 2 else None
-    return None
-
-
-def _joins_channels(layer: Message) -> bool:
-    concat, cut = layer.concat_param, layer.slice_param
-    axes = {"Concat": (concat.axis, concat.concat_dim), "Slice": (cut.axis, cut.slice_dim)}
-    return set(axes.get(layer.type, (2,))) <= {0, 1}
-
-
-def _window(extent: int, stride: int, pad: int) -> _Axis:
-    return Fraction(stride), Fraction(extent - 1, 2) - pad

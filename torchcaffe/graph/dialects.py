@@ -19,7 +19,7 @@ from ..layers.forks.vendors.nvidia import asks_for_nvidias, has_unit_factor, is_
 from ..layers.registry import is_users_type
 from .build import DefinitionLike
 from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset, shifted_crops
-from .weights import SETTLED_TYPES, WeightsLike, spelling
+from .weights import WeightsLike, is_settled_by_weights, spelling
 
 _Blobs = dict[int, StoredBlob]
 
@@ -87,7 +87,7 @@ def _stored_blobs(net: Message, weights: StoredWeights) -> Iterator[tuple[int, _
     seen: Counter[str] = Counter()
     for position, layer in enumerate(net.layer):
         name = spelling(weights)(layer.name)
-        if layer.type in SETTLED_TYPES and not is_users_type(layer.type):
+        if is_settled_by_weights(layer.type):
             # Layers of one name take its entries in order, or are one layer in different phases.
             if candidates := offered[name]:
                 yield position, candidates[min(seen[name], len(candidates) - 1)]

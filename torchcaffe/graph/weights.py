@@ -16,13 +16,12 @@ from ..errors import ShapeError, WeightsError, quoted, warn
 from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
+from ..layers import find_layer_type
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
 
 WeightsLike = FilePath | StoredWeights
 
-# The layer types whose meaning can depend on their weights; see dialects.py.
-SETTLED_TYPES = ("BatchNorm", "BN", "Normalize")
 _SETTLED_BY_WEIGHTS = (
     " (forks differ in this type's blobs: to have the weights choose, give them when the net is "
     "built)"
@@ -42,6 +41,12 @@ class Match:
     zeroed: list[str] = field(default_factory=list)  # those of them whose weights start at zero
     unused: list[str] = field(default_factory=list)  # the file's
     namesakes: list[str] = field(default_factory=list)
+
+
+def is_settled_by_weights(type_name: str) -> bool:
+    """Whether dialects.py reads the type's meaning from its blobs. A user's has but one."""
+    kind = find_layer_type(type_name)
+    return kind is not None and kind.differs_by_fork and kind.comes_from != "user"
 
 
 def spelling(weights: StoredWeights) -> Callable[[str], str]:
@@ -73,7 +78,7 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
             stored = node.layer.arrange_stored(match.offered[node].blobs)
             check_fit(node, stored, "the weights", sparse=weights.hdf5)
         except WeightsError as error:
-            hint = _SETTLED_BY_WEIGHTS if node.type in SETTLED_TYPES else ""
+            hint = _SETTLED_BY_WEIGHTS if is_settled_by_weights(node.type) else ""
             match.misfits.append(f"{node.label}: {error}{hint}")
             misfitting.add(node)
         else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
@@ -41,6 +42,17 @@ class Product(NamedTuple):
     transposed: bool  # the weight's axis 0 is the bottom's, not the top's
 
 
+class Placement(NamedTuple):
+    """Along one axis, the middle of a top's cell p lies at `step * p + start` in the bottom."""
+
+    step: Fraction = Fraction(1)
+    start: Fraction = Fraction(0)
+
+    @classmethod
+    def of_window(cls, extent: int, stride: int, pad: int) -> "Placement":
+        return cls(Fraction(stride), Fraction(extent - 1, 2) - pad)
+
+
 class Layer:
     """A layer type: its checks, its shapes and its arithmetic.
 
@@ -70,6 +82,7 @@ class Layer:
     is_loss = False  # its first top is implied, and has weight 1 by default
     shares_data = False  # the tops are views of the first input
     shares_diff: Literal["never", "from reshape", "from backward"] = "never"  # and so is the diff
+    differs_by_fork = False  # its stored blobs tell which fork's meaning it has
     newer_than_1_0 = False  # only the master branch has it, or has these settings
 
     # What its drivers must allow for.
@@ -88,6 +101,7 @@ class Layer:
     takes_any_layout = False  # else it gets contiguous tensors
     reads_values = True  # else its tops depend on the bottoms' shapes alone
     only_moves_values = False  # each value of a top is one of a bottom's, chosen by position
+    keeps_positions = False  # each cell of a top's map lies where it did in the first bottom
     trusts_finite = False  # it is quicker under `ctx.finite`
 
     def __init_subclass__(cls) -> None:
@@ -149,6 +163,10 @@ class Layer:
     def adds_two_bottoms(self) -> bool:
         return False
 
+    def placements(self) -> Sequence[Placement] | None:
+        """Where a top's rows and columns lie in its bottom, if they move. Asked before `setup`."""
+        return None
+
     def top_bound(self, largest: float, /, *params: Any) -> float:
         """A size that no value passes on its way to the tops, given one for the bottoms'."""
         return largest if self.only_moves_values else math.inf
@@ -209,6 +227,7 @@ _PROMISES = (
         "adds_two_bottoms",
         "top_bound",
     ),
+    *("keeps_positions", "placements"),
     *("keeps_signs", "reads_signs", "survives_own_overwrite"),
 )
 

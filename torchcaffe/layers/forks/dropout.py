@@ -18,6 +18,8 @@ def _has_fork_settings(spec: Message) -> bool:
 class ForkDropout(Layer):
     """`scale_train: false` scales in TEST instead; `sample_weights_test` drops in TEST too."""
 
+    keeps_positions = True
+
     def __init__(self, spec: Message) -> None:
         settings = spec.dropout_param
         self.dropout_ratio: float = settings.dropout_ratio

@@ -30,6 +30,7 @@ class _ReadsBottom(Layer):
 class ReLU(_ReadsBottom):
     """With `negative_slope`, which is also the gradient at 0."""
 
+    keeps_positions = True
     makes_new_top = trusts_finite = True
 
     def __init__(self, spec: Message) -> None:
@@ -69,6 +70,7 @@ class ReLU(_ReadsBottom):
 class PReLU(Layer):
     """A learned slope for each channel, or one with `channel_shared`."""
 
+    keeps_positions = True
     reads_inputs = makes_new_top = True
     mixed_precision = "any"
 
@@ -114,6 +116,7 @@ class PReLU(Layer):
 class ELU(_ReadsBottom):
     """x above 0, else alpha * (exp(x) - 1)."""
 
+    keeps_positions = True
     reads_tops = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
@@ -137,6 +140,7 @@ class ELU(_ReadsBottom):
 class Sigmoid(Layer):
     """1 / (1 + exp(-x))."""
 
+    keeps_positions = True
     reads_tops = makes_new_top = True
     mixed_precision = "any"
 
@@ -157,6 +161,7 @@ class Sigmoid(Layer):
 class TanH(Layer):
     """The hyperbolic tangent."""
 
+    keeps_positions = True
     reads_tops = makes_new_top = True
     mixed_precision = "any"
 
@@ -177,6 +182,8 @@ class TanH(Layer):
 class BNLL(_ReadsBottom):
     """log(1 + exp(x))."""
 
+    keeps_positions = True
+
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return F.softplus(x)
 
@@ -188,6 +195,7 @@ class BNLL(_ReadsBottom):
 class Clip(_ReadsBottom):
     """Limits x to `min` and `max`. The gradient passes at the bounds."""
 
+    keeps_positions = True
     newer_than_1_0 = True
 
     def __init__(self, spec: Message) -> None:
@@ -209,6 +217,7 @@ class Clip(_ReadsBottom):
 class Swish(Layer):
     """x * sigmoid(beta * x)."""
 
+    keeps_positions = True
     reads_tops = newer_than_1_0 = True
 
     def __init__(self, spec: Message) -> None:

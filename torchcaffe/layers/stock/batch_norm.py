@@ -47,6 +47,7 @@ class SummedStatistics(Layer):
 class BatchNorm(SummedStatistics):
     """Batch or stored statistics, kept as sums over a weight. A Scale layer adds gamma and beta."""
 
+    differs_by_fork = keeps_positions = True
     writes_all_diffs = makes_new_top = True
 
     def setup(self, x: Shape) -> list[Param]:

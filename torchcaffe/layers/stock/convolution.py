@@ -11,7 +11,7 @@ from ...formats.schema import Message
 from ...kernels import convolution
 from ...kernels.convolution import Sliding
 from ...kernels.onednn import Kernel
-from ..base import MANY, Diffs, Param, Product, Tops
+from ..base import MANY, Diffs, Param, Placement, Product, Tops
 from ..context import Context
 from ..helpers import product_bound
 from ..registry import stock_layer
@@ -98,6 +98,11 @@ class Convolution(SlidingLayer):
         if self.as_product() and self._sliding.fits(weight.shape, x.shape):
             return convolution.quickest(x, weight, self._sliding)
         return None
+
+    def placements(self) -> list[Placement]:
+        g = self._settings.resolve(2)
+        axes = [Placement.of_window(g.extent(i), g.stride[i], g.pad[i]) for i in (0, 1)]
+        return [Placement(1 / s, -start / s) for s, start in axes] if self._transposed else axes
 
     def as_product(self) -> Product | None:
         is_plain = self._axis == 1 and self.top_count == (1, 1) and self._is_native()

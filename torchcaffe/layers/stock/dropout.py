@@ -16,6 +16,7 @@ from ..registry import stock_layer
 class Dropout(Layer):
     """Scales the survivors in TRAIN; the identity in TEST."""
 
+    keeps_positions = True
     mixed_precision = "any"
 
     def __init__(self, spec: Message) -> None:

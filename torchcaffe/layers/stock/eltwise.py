@@ -20,6 +20,7 @@ from ..registry import stock_layer
 class Eltwise(Layer):
     """SUM with coefficients, PROD with either gradient, and MAX. No broadcasting."""
 
+    keeps_positions = True
     bottom_count = (2, MANY)
     makes_new_top = True
     mixed_precision = "any"

@@ -1,5 +1,6 @@
 """Layers that join, cut and repeat blobs."""
 
+from fractions import Fraction
 from itertools import pairwise
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...core.shapes import Shape, canonical_axis, show, with_size
 from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
-from ..base import MANY, Diffs, Layer, Tops
+from ..base import MANY, Diffs, Layer, Placement, Tops
 from ..context import Context
 from ..registry import stock_layer
 
@@ -54,6 +55,9 @@ class Concat(_AlongAxis):
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return g.split([x[self.axis] for x in ctx.shapes], self.axis)
 
+    def placements(self) -> list[Placement] | None:
+        return [Placement()] * 2 if self.axis in (0, 1) else None
+
 
 @stock_layer("Slice")
 class Slice(_AlongAxis):
@@ -86,6 +90,9 @@ class Slice(_AlongAxis):
 
     def backward(self, ctx: Context, *top_diffs: Tensor) -> Tensor:
         return torch.cat(top_diffs, self.axis)
+
+    def placements(self) -> list[Placement] | None:
+        return [Placement()] * 2 if self.axis in (0, 1) else None
 
     def _sizes(self, length: int) -> list[int]:
         if not self.slice_point:
@@ -125,6 +132,12 @@ class Crop(Layer):
         x = ctx.shapes[0]
         margins = [(start, x[axis] - start - g.shape[axis]) for axis, start in self._offsets(x)]
         return F.pad(g, [size for margin in reversed(margins) for size in margin]), None
+
+    def placements(self) -> list[Placement] | None:
+        starts = self.offset[2 - self.axis :] if len(self.offset) > 1 else (self.offset or (0,)) * 2
+        if not 0 <= self.axis <= 2 or len(starts) != 2:
+            return None
+        return [Placement(start=Fraction(start)) for start in starts]
 
     def _offsets(self, x: Shape) -> list[tuple[int, int]]:
         axes = range(canonical_axis(self.axis, x), len(x))

@@ -19,6 +19,7 @@ from ..registry import stock_layer
 class LRN(Layer):
     """x * (k + alpha * mean of x² nearby)^-beta, across channels or within one."""
 
+    keeps_positions = True
     reads_inputs = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:

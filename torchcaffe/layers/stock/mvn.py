@@ -13,6 +13,7 @@ from ..registry import stock_layer
 class MVN(Layer):
     """(x - mean) / (std + eps) for each item and channel, or each item. The top has 4 axes."""
 
+    keeps_positions = True
     writes_all_diffs = True
 
     def __init__(self, spec: Message) -> None:

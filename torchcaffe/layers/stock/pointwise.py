@@ -34,6 +34,8 @@ class _OfAffine(Layer):
 class Power(_OfAffine):
     """(shift + scale * x)^power."""
 
+    keeps_positions = True
+
     def __init__(self, spec: Message) -> None:
         self.power: float = spec.power_param.power
         self._read(spec.power_param)
@@ -59,6 +61,7 @@ class Power(_OfAffine):
 class Exp(_OfAffine):
     """base^(shift + scale * x)."""
 
+    keeps_positions = True
     reads_tops = True
 
     def __init__(self, spec: Message) -> None:
@@ -76,6 +79,7 @@ class Exp(_OfAffine):
 class Log(_OfAffine):
     """The logarithm of shift + scale * x, to `base`."""
 
+    keeps_positions = True
     reads_inputs = True
 
     def __init__(self, spec: Message) -> None:
@@ -95,6 +99,7 @@ class Log(_OfAffine):
 class AbsVal(Layer):
     """|x|. Not in place."""
 
+    keeps_positions = True
     reads_inputs = True
     allows_in_place = False
 
@@ -109,6 +114,7 @@ class AbsVal(Layer):
 class Threshold(Layer):
     """1 where x > `threshold`, else 0."""
 
+    keeps_positions = True
     refused_bottoms = constant_tops = discrete_tops = (0,)
 
     def __init__(self, spec: Message) -> None:

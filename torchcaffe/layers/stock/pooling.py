@@ -9,7 +9,7 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message, enum_name
 from ...kernels import pooling as kernels
 from ...kernels.onednn import Kernel
-from ..base import Layer, Tops
+from ..base import Layer, Placement, Tops
 from ..context import Context
 from ..registry import stock_layer
 from . import pooling_window as pool
@@ -67,6 +67,11 @@ class Pooling(Layer):
         if self._has_mask:
             return pool.route_back(g, ctx.tops[1].long(), ctx.shapes[0])
         return pool_backward(ctx, self.pool, g, self.window)
+
+    def placements(self) -> list[Placement] | None:
+        if self.window is None:
+            return None
+        return [Placement.of_window(*axis) for axis in zip(*self.window[:3], strict=True)]
 
     def kernel(self, ctx: Context, x: Tensor) -> Kernel | None:
         window = self.window

@@ -83,6 +83,7 @@ class _Broadcast(Layer):
 class Scale(_Broadcast):
     """Multiplies by a learned factor or a second bottom, then adds an optional bias."""
 
+    keeps_positions = True
     reads_inputs = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:
@@ -131,6 +132,7 @@ class Scale(_Broadcast):
 class Bias(_Broadcast):
     """Adds a learned bias or a second bottom."""
 
+    keeps_positions = True
     makes_new_top = True
 
     def __init__(self, spec: Message) -> None:

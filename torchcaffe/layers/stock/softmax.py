@@ -14,6 +14,7 @@ from ..registry import stock_layer
 class Softmax(Layer):
     """Over `axis`, which is 1 at any rank."""
 
+    keeps_positions = True
     reads_tops = makes_new_top = True
     writes_all_diffs = True
 

@@ -20,6 +20,7 @@ class _View(Layer):
 class Split(_View):
     """Hands one blob to several readers, and sums their diffs. Inserted wherever needed."""
 
+    keeps_positions = True
     top_count = (1, MANY)
     only_moves_values = True
 

@@ -17,6 +17,7 @@ from ...registry import fork_layer
 class ReLU6(Layer):
     """ReLU with `negative_slope`, cut off at 6."""
 
+    keeps_positions = True
     reads_inputs = reads_own_overwrite = makes_new_top = True
     mixed_precision = "any"
 
@@ -53,6 +54,7 @@ class ReLU6(Layer):
 class Mish(Layer):
     """x * tanh(softplus(x))."""
 
+    keeps_positions = True
     reads_inputs = True
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:

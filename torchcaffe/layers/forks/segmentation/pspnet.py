@@ -24,6 +24,7 @@ BN_FIELDS = ("slope_filler", "bias_filler", "momentum", "eps", "frozen", "invers
 class BN(AffineNorm):
     """yjxiong's and PSPNet's four blobs: a scale, a shift and moving statistics; `frozen`."""
 
+    differs_by_fork = keeps_positions = True
     normalises_batches = makes_new_top = True
     kept_in_pickles = ("_saves_rows",)
 

@@ -22,6 +22,7 @@ _EPS = 1e-9
 class SegNetBN(AffineNorm):
     """SegNet's two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
 
+    keeps_positions = True
     constant_tops = (1, 2)
     overwrites_param_diffs = True  # on the CPU and the GPU alike
 

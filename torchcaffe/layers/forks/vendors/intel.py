@@ -37,6 +37,7 @@ def _applies(spec: Message) -> bool:
 class IntelBatchNorm(SummedStatistics, AffineNorm):
     """Intel's: BVLC's three blobs, then a scale and, with `bias_term`, a bias."""
 
+    keeps_positions = True
     makes_new_top = True
 
     def __init__(self, spec: Message) -> None:

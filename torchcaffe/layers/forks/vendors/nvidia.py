@@ -47,6 +47,7 @@ def has_unit_factor(stored: Mapping[int, StoredBlob]) -> bool:
 class NvidiaBatchNorm(AffineNorm):
     """NVCaffe's five blobs, in either order: plain statistics, then a scale and a bias."""
 
+    keeps_positions = True
     normalises_batches = makes_new_top = True
 
     def __init__(self, spec: Message) -> None:

@@ -19,6 +19,7 @@ from ....registry import fork_layer
 class Normalize(Layer):
     """SSD's. Divides by the L2 norm of each sample or position, then applies a learned scale."""
 
+    differs_by_fork = True
     reads_inputs = True
 
     def __init__(self, spec: Message) -> None:
