@@ -248,21 +248,13 @@ class Net(OldCalls, FixedAttributes):
         return float(self._net.loss)
 
     def _run_forward(self, start: int, end: int) -> None:
-        self._check_range(start, end)
         check_mode(self._net)
         with self._in_process_phase():
             self._net.forward_from_to(start, end)
 
     def _backward(self, start: int, end: int) -> None:
-        self._check_range(end, start)
         with self._in_process_phase():
             self._net.backward_from_to(start, end)
-
-    def _check_range(self, lowest: int, highest: int) -> None:
-        if lowest < 0 or highest >= len(self.layers):
-            raise torchcaffe.UsageError(
-                f"layers {lowest} to {highest} were asked for, of 0 to {len(self.layers) - 1}"
-            )
 
     def _position(self, name: str | None, default: int) -> int:
         if name is None:

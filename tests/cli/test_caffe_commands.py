@@ -41,6 +41,7 @@ def results(log):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_test_logs_what_caffe_logs(run, tmp_path):
     Net(write_net(tmp_path)).save("net.caffemodel")
     command = "test -model net.prototxt --weights net.caffemodel -iterations=3"
@@ -51,6 +52,7 @@ def test_test_logs_what_caffe_logs(run, tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_lenet_from_2014_scores_as_in_caffe(run):
     pytest.importorskip("plyvel")
     folder = MODELS / "trained/lenet-v1"
@@ -269,6 +271,7 @@ def doubled_batch(folder):
     return parameters(solver.net)
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_are_one_process_with_twice_the_batch(tmp_path):
     expected = doubled_batch(tmp_path)
     command = [
@@ -307,6 +310,7 @@ def stopped_through_rank_1(args, device):
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.cuda])])
+@pytest.mark.slow
 def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path, monkeypatch):
     (tmp_path / "temp é").mkdir()  # where the ranks meet
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp é"))
@@ -340,6 +344,7 @@ def stored(folder):
     "flags",
     ["", "-gray --resize_height=5 -resize_width 6 --shuffle=false", "--encoded -backend leveldb"],
 )
+@pytest.mark.slow
 def test_our_database_and_mean_are_caffes_and_it_reads_them(flags, pictures, run, tmp_path):
     backend = "leveldb" if "leveldb" in flags else "lmdb"
     pytest.importorskip("plyvel" if backend == "leveldb" else "lmdb")
@@ -355,6 +360,7 @@ def test_our_database_and_mean_are_caffes_and_it_reads_them(flags, pictures, run
     np.testing.assert_array_equal(recording["0/data"], images - read_blob("theirs.binaryproto"))
 
 
+@pytest.mark.slow
 def test_convert_imageset_shuffles_encodes_and_skips(pictures, run):
     pytest.importorskip("lmdb")
     Path("list.txt").write_text(Path("list.txt").read_text() * 5 + "absent.png 3\nlist.txt 1\n")
@@ -378,6 +384,7 @@ def test_convert_imageset_leaves_nothing_half_made(pictures, run, tmp_path):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_extract_features_stores_what_caffe_stores(pictures, run, tmp_path):
     run("convert_imageset ./ list.txt db")
     Net(write(tmp_path, data_layer("db", 3), dense("data", "fc", 4))).save("net.caffemodel")

@@ -28,6 +28,7 @@ def pixels(tmp_path):
     return picture.transpose(2, 0, 1).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch():
     script = """import sys, torchcaffe.cli
 try: torchcaffe.cli.main(["--help"])
@@ -38,6 +39,7 @@ finally: assert "torch" not in sys.modules"""
     assert "predict" in done.stdout
 
 
+@pytest.mark.slow
 def test_running_a_model_does_not_import_the_compiler(pixels, tmp_path):
     script = """import sys, torchcaffe.cli
 assert torchcaffe.cli.main(["predict", "n", "w", "a.png"]) == 0

@@ -53,6 +53,7 @@ def test_convert_imageset_leaves_nothing_on_a_full_disk(pictures, backend, run):
     assert files() == before
 
 
+@pytest.mark.slow
 def test_compute_image_mean_replaces_only_a_mean(database, pictures, run, tmp_path):
     run("convert_imageset ./ list.txt other")
     Net(write(tmp_path, data_layer("db", 3), dense("data", "fc", 4))).save("net.caffemodel")
@@ -65,6 +66,7 @@ def test_compute_image_mean_replaces_only_a_mean(database, pictures, run, tmp_pa
     np.testing.assert_allclose(read_blob("mean")[0], pictures.mean(0), 1e-6)
 
 
+@pytest.mark.slow
 def test_extract_features_stores_nothing_made_up(database, run, tmp_path):
     body = [dense("data", "fc", 4), dense("fc", "out", 2)]
     Net(write(tmp_path, data_layer("db", 3), *body)).save("w")
@@ -83,6 +85,7 @@ def test_extract_features_stores_nothing_made_up(database, run, tmp_path):
     assert files() == before
 
 
+@pytest.mark.slow
 def test_extract_features_lets_the_user_choose_the_crop(database, pictures, run, tmp_path):
     summing = "convolution_param { num_output: 1 kernel_size: 1 weight_filler { value: 1 } %s }"
     body = [

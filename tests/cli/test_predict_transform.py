@@ -37,6 +37,7 @@ def predict(run, tmp_path):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_images_are_prepared_as_caffes_image_data_does(predict, tmp_path):
     Path("list").write_text(f"{tmp_path}/a.png 0\n")
     cases = [

@@ -78,6 +78,7 @@ def assert_reads_as_caffe(folder, texts, tolerance=0.0):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_databases_read_as_in_caffe(backend, pictures, tmp_path):
     write_blob("mean.binaryproto", MEAN)
     files = sorted(Path("my pictures").iterdir())
@@ -106,6 +107,7 @@ def test_databases_read_as_in_caffe(backend, pictures, tmp_path):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_images_and_hdf5_read_as_in_caffe(pictures, tmp_path):
     write_blob("mean.binaryproto", MEAN)
     Path("bare.txt").write_text("3.png 1\n5.png -2\n")
@@ -125,6 +127,7 @@ def test_images_and_hdf5_read_as_in_caffe(pictures, tmp_path):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_windows_are_warped_as_in_caffe(pictures, tmp_path):
     """With one window of each kind, nothing is left to chance."""
     write_blob("mean.binaryproto", MEAN)
@@ -140,6 +143,7 @@ def test_windows_are_warped_as_in_caffe(pictures, tmp_path):
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_mirrored_windows_are_among_caffes(pictures, tmp_path):
     write_blob("mean.binaryproto", MEAN)
     settings = write_windows((0, 1, 4, 6), (7, 3, 10, 8)) + " context_pad: 2"
@@ -179,6 +183,7 @@ def seven_labels(request, pictures, tmp_path):
     return lambda settings="": hdf5_layer(listing, 3, "label", settings)
 
 
+@pytest.mark.slow
 def test_ranks_take_turns_in_training_only(seven_labels):
     net = define(seven_labels())
     for rank in range(3):
@@ -201,6 +206,7 @@ def test_each_shuffled_pass_is_whole_across_the_ranks(seven_labels):
     assert len(np.unique(passes, axis=0)) > 4
 
 
+@pytest.mark.slow
 def test_a_dropped_net_ends_its_threads(seven_labels):
     before = set(threading.enumerate())
     Net(define(seven_labels())).forward()
@@ -227,6 +233,7 @@ def test_rand_skip_moves_the_start_of_an_image_list(pictures):
     assert starts == {0, 1, 2}
 
 
+@pytest.mark.slow
 def test_reading_leaves_a_database_untouched_and_unlocked(backend, tmp_path):
     records = [datum(PIXELS[index % 7], index) for index in range(2500)]
     folder = write_database(tmp_path / "db", records, backend)
@@ -242,6 +249,7 @@ def test_reading_leaves_a_database_untouched_and_unlocked(backend, tmp_path):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_a_dataset_serves_a_loader_with_workers(backend, tmp_path):
     dataset = DatumDataset(write_database(tmp_path / "db", RECORDS, backend), torch.neg)
     assert (dataset[-1][1], dataset.keys[2]) == (6, b"00000002")
@@ -262,6 +270,7 @@ def test_a_dataset_serves_a_loader_with_workers(backend, tmp_path):
         (schema.bvlc().Datum(data=b"JFIF", encoded=True).SerializeToString(), "not an image"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_record_is_named_when_its_turn_comes(bad, complaint, pictures):
     pytest.importorskip("lmdb")
     net = Net(define(data_layer(write_database("db", [*RECORDS[:4], bad]), 3)))
@@ -286,6 +295,7 @@ def test_a_damaged_end_of_a_leveldb_is_not_taken_for_its_end(tmp_path):
         Net(define(data_layer(tmp_path, 30, "LEVELDB"))).forward()
 
 
+@pytest.mark.slow
 def test_a_wrong_database_is_explained(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     other = "LMDB" if backend == "LEVELDB" else "LEVELDB"

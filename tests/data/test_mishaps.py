@@ -81,6 +81,7 @@ def full_disk(size):
 
 @needs_fork
 @pytest.mark.parametrize("kind", ["LMDB", "LEVELDB", "ImageData", "HDF5Data", "WindowData"])
+@pytest.mark.slow
 def test_parent_and_child_both_go_on_after_a_fork(kind, pictures, tmp_path):
     expected = [index % 7 for index in range(3, 63)]
     if kind == "ImageData":
@@ -99,6 +100,7 @@ def test_parent_and_child_both_go_on_after_a_fork(kind, pictures, tmp_path):
     assert labels(net, 20) == expected
 
 
+@pytest.mark.slow
 def test_a_thread_trains_on_after_the_main_one_returns(pictures, tmp_path):
     write(tmp_path, image_layer())
     script = """if True:
@@ -121,6 +123,7 @@ def test_batches_come_where_no_thread_can_start(pictures, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"lib_version": 1}, {"writemap": True}])
+@pytest.mark.slow
 def test_an_lmdb_gives_what_liblmdb_gives(options, lmdb):
     """With values in leaves and in overflow pages, three levels, and freed pages."""
     if "lib_version" in options and int(lmdb.__version__.split(".")[0]) < 3:
@@ -144,6 +147,7 @@ def test_an_lmdb_gives_what_liblmdb_gives(options, lmdb):
         database.values([b"absent"])
 
 
+@pytest.mark.slow
 def test_an_lmdb_may_end_before_its_free_pages_but_not_before_others(lmdb):
     with lmdb.open("db") as env:
         for _ in range(3):
@@ -160,6 +164,7 @@ def test_an_lmdb_may_end_before_its_free_pages_but_not_before_others(lmdb):
 
 
 @pytest.mark.parametrize("filling", [b"\0", b"\xff", b"\x02", "its neighbour"])
+@pytest.mark.slow
 def test_no_damaged_page_of_an_lmdb_goes_unnoticed(filling, lmdb):
     file = Path(write_database("db", numbered(300)), "data.mdb")
     with lmdb.open("db") as env:
@@ -174,6 +179,7 @@ def test_no_damaged_page_of_an_lmdb_goes_unnoticed(filling, lmdb):
 
 @pytest.mark.parametrize("side", [8, 50])  # in leaves, and in overflow pages
 @pytest.mark.parametrize("place", [0, 0.5, 0.9])
+@pytest.mark.slow
 def test_a_run_of_zeros_in_an_lmdb_is_an_error(side, place, lmdb):
     records = [datum(np.ones((1, side, side), np.uint8), 1)] * 1500
     file = Path(write_database("db", records), "data.mdb")
@@ -187,6 +193,7 @@ def test_a_run_of_zeros_in_an_lmdb_is_an_error(side, place, lmdb):
         DatumDataset("db").__getitems__(range(1500))
 
 
+@pytest.mark.slow
 def test_an_interrupted_read_of_an_lmdb_leaves_no_answer_for_the_next(lmdb, monkeypatch):
     def interrupt(self):
         raise KeyboardInterrupt
@@ -199,6 +206,7 @@ def test_an_interrupted_read_of_an_lmdb_leaves_no_answer_for_the_next(lmdb, monk
 
 
 @needs_fork
+@pytest.mark.slow
 def test_an_lmdbs_reader_ends_with_its_dataset_and_no_sooner(lmdb):
     dataset = DatumDataset(write_database("db", numbered(9)))
     reader = dataset._database._store._reader
@@ -228,6 +236,7 @@ def test_a_damaged_log_of_a_leveldb_is_not_skipped():
         DatumDataset("db")
 
 
+@pytest.mark.slow
 def test_a_script_may_open_the_database_that_a_net_reads(backend):  # noqa: F811
     write_database("db", numbered(3000), backend)
     net = Net(define(data_layer("db", 100, backend)))
@@ -242,6 +251,7 @@ def test_a_script_may_open_the_database_that_a_net_reads(backend):  # noqa: F811
 
 
 @pytest.mark.parametrize("mishap", ["remade", "copied over", "cut off"])
+@pytest.mark.slow
 def test_a_changed_database_gives_its_old_records_or_an_error(mishap, backend):  # noqa: F811
     write_database("db", numbered(3000, 1000), backend)
     net, dataset = Net(define(data_layer("db", 100, backend))), DatumDataset("db")
@@ -269,6 +279,7 @@ def test_a_changed_database_gives_its_old_records_or_an_error(mishap, backend): 
         in_a_worker[2999]
 
 
+@pytest.mark.slow
 def test_one_rewritten_record_does_not_slip_in(backend):  # noqa: F811
     dataset = DatumDataset(write_database("db", numbered(3000), backend))
     pickled, record = pickle.dumps(dataset), (b"00002000", numbered(1)[0])
@@ -287,6 +298,7 @@ def test_one_rewritten_record_does_not_slip_in(backend):  # noqa: F811
 
 
 @needs_fork
+@pytest.mark.slow
 def test_leveldb_workers_leave_nothing_behind(tmp_path, monkeypatch):
     pytest.importorskip("plyvel")
     scratch = tmp_path / "scratch"
@@ -369,6 +381,7 @@ def test_hdf5_output_overwrites_neither_data_nor_weights(tmp_path):
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
+@pytest.mark.slow
 def test_hdf5_output_shares_its_file_with_no_other_writer():
     first, second = writer(), writer()
     first.forward()

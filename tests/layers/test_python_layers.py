@@ -120,6 +120,7 @@ def test_backward_after_a_later_forward_is_refused(prototxt):
         first.sum().backward()
 
 
+@pytest.mark.slow
 def test_they_compile_but_do_not_export(prototxt):
     model = torchcaffe.load(prototxt, allow_python=True)
     with torch.no_grad():

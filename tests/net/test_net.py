@@ -255,6 +255,7 @@ def test_a_copy_is_independent():
     ],
     ids=["batch_norm", "frozen_lstm", "read_loss", "reshape_flatten"],
 )
+@pytest.mark.slow
 def test_caffes_less_known_backward_rules(tmp_path, layers):
     prototxt = write(tmp_path, inputs(x=(2, 2, 3), c=(2, 2)), layers)
     Recording(prototxt, record(tmp_path, prototxt=prototxt, phase=0, backward=True)).replay_net()
@@ -273,6 +274,7 @@ DEBUGGED = "debug_info: true\n", *TRAINABLE
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_debug_info_is_caffes(tmp_path, caplog):
     prototxt, weights = write(tmp_path, *DEBUGGED), tmp_path / "w"
     net = Net(prototxt, phase="train")

@@ -43,6 +43,7 @@ COPIERS = {
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_the_hosts_modes_leave_caffes_numbers_alone(mode):
     for name in CASE_NAMES:
         with MODES[mode]():

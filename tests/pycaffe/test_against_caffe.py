@@ -9,7 +9,11 @@ from ..support import pycaffe_topics
 from ..support.recording import assert_close
 from ..support.reference import needs_caffe, run_caffe_python
 
-pytestmark = [needs_caffe, pytest.mark.filterwarnings("ignore:Bi-quadratic", "ignore:Palette")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_caffe,
+    pytest.mark.filterwarnings("ignore:Bi-quadratic", "ignore:Palette"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,7 @@ def test_wiring_by_phase(phase, sources):
 
 
 @needs_dot
+@pytest.mark.slow
 def test_names_stay_text():
     names = [
         'a" -> "b',
@@ -84,12 +85,14 @@ def test_names_stay_text():
 
 
 @needs_dot
+@pytest.mark.slow
 def test_the_old_syntax_is_drawn():
     net = parse('layers { name: "old" type: RELU bottom: "a" top: "b" }')
     assert sorted(texts(draw.draw_net(net, "TB", "svg"))) == ["a", "b", "old (ReLU)"]
 
 
 @needs_dot
+@pytest.mark.slow
 def test_files(tmp_path):
     for name, start in [("net.png", b"\x89PNG"), ("net.raw", b"digraph Net")]:
         draw.draw_net_to_file(NET, tmp_path / name)

@@ -5,10 +5,12 @@ import runpy
 import shutil
 
 import numpy as np
+import pytest
 
 from ..support.reference import ROOT
 
 
+@pytest.mark.slow
 def test_it_learns_to_tell_stripes_apart(tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples/fashion_mnist", tmp_path, dirs_exist_ok=True)
     solver = tmp_path / "solver.prototxt"

@@ -136,3 +136,14 @@ def test_an_image_is_resized_to_anothers_shape(channels):
     np.testing.assert_array_equal(resized, image.repeat(2, 0).repeat(2, 1))
     with pytest.raises(ValueError, match="cannot be resized"):
         caffe.io.resize_image(image, (4, 4, 2))
+
+
+def test_a_built_net_can_be_given_this_interface(tmp_path):
+    solver_file(tmp_path, inputs(x=(1, 3)) + layer("TanH"))
+    own = torchcaffe.Net(tmp_path / "net")
+    net = caffe.Net(own)
+    net.forward(x=np.float32([[0, 1, 2]]))
+    assert net.blobs["y"].torch_blob is own.blobs["y"]
+    np.testing.assert_allclose(own.blobs["y"].data, np.tanh([[0, 1, 2]]), rtol=1e-6)
+    with pytest.raises(TypeError, match="already built"):
+        caffe.Net(own, caffe.TRAIN)

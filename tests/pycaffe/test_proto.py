@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from caffe.proto import caffe_pb2
 
@@ -26,6 +27,7 @@ def test_repeated_fields_take_numpy_values():
     assert (list(blob.data), list(blob.shape.dim)) == ([1, 2, 3, 4, 5], [5, 1])
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_extra_and_may_have_another_caffe_pb2():
     script = """
 import pickle, sys

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import caffe
 import torchcaffe
@@ -24,6 +25,7 @@ NET = (
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_a_script_sees_what_it_sees_in_real_caffe(tmp_path):
     prototxt = write(tmp_path, *NET)
     torchcaffe.Net(prototxt).save(tmp_path / "w")

@@ -36,11 +36,13 @@ def mirrored(device, monkeypatch):
 
 @needs_caffe
 @pytest.mark.parametrize("topic", pycaffe_training.TOPICS)
+@pytest.mark.slow
 def test_topic(topic, theirs, tmp_path):
     assert_same(dict(pycaffe_training.TOPICS[topic](tmp_path)), theirs[topic], topic)
 
 
 @needs_caffe
+@pytest.mark.slow
 def test_every_type_of_caffes_is_listed(theirs):
     assert set(theirs["types"]) <= set(caffe.layer_type_list())
 

@@ -67,6 +67,7 @@ def is_interrupted(call, moment, number=signal.SIGINT):
         ("restore", signal.SIGINT),
     ],
 )
+@pytest.mark.slow
 def test_a_solver_is_left_before_or_after(action, number, file):
     ahead = Solver(file)
     ahead.step(5)

@@ -38,6 +38,7 @@ def resumable(folder, kind="SGD", form="BINARYPROTO", name="solver"):
 
 @needs_caffe
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.slow
 def test_each_side_resumes_the_other(form, tmp_path):
     first, jobs = tmp_path / "first.caffemodel", []
     Solver(resumable(tmp_path)).net.save(first)
@@ -61,6 +62,7 @@ def test_each_side_resumes_the_other(form, tmp_path):
 
 @needs_shared
 @needs_caffe
+@pytest.mark.slow
 def test_a_state_from_2014_resumes(tmp_path, monkeypatch):
     pytest.importorskip("plyvel")
     folder = shutil.copytree(

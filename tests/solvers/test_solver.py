@@ -47,6 +47,7 @@ def messages(log):
         "test_initialization: false test_compute_loss: true snapshot_format: HDF5",
     ],
 )
+@pytest.mark.slow
 def test_the_log_is_caffes(settings, tmp_path, run):
     Net(write_net(tmp_path)).save(tmp_path / "first.caffemodel")
     write_solver(tmp_path, f'{settings} snapshot_prefix: "model"', policy="multistep")
@@ -270,6 +271,7 @@ def test_the_wrong_file_as_a_solver(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_bvlc_solvers_are_read():
     files = [
         *MODELS.glob("definitions/lenet/*solver*"),

@@ -43,6 +43,7 @@ def runs(tmp_path_factory):
 
 @needs_caffe
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_the_solver_follows_caffe(name, runs, record_property):
     file, weights, recording = runs[name]
     solver, clipped = Solver(file, weights), []
@@ -72,6 +73,7 @@ def plain_loop(model, optimizer, scheduler, iterations, iter_size, start=0):
 @pytest.mark.parametrize(
     "name", [f"{k}-{p}" for k, p in zip([*SOLVERS, "SGD"], POLICIES, strict=True)]
 )
+@pytest.mark.slow
 def test_a_plain_loop_follows_caffe_through_a_checkpoint(name, runs, tmp_path):
     file, weights, recording = runs[name]
     model = torchcaffe.load(
@@ -156,6 +158,7 @@ def test_poly_refuses_to_go_past_its_end(tmp_path):
     assert all(np.isfinite(values).all() for values in parameters(solver.net).values())
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example_learns(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["finetune.py", "--output", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")

@@ -265,6 +265,7 @@ class Net(FixedAttributes):
 
     def forward_from_to(self, first: int, last: int) -> None:
         """Run the layers at those positions, inclusive, on the blobs as they are."""
+        self._check_range(first, last)
         self._watch_sizes(first, last)
         self._run_forward(first, last)
 
@@ -288,6 +289,7 @@ class Net(FixedAttributes):
     @torch.no_grad()
     def backward_from_to(self, first: int, last: int) -> None:
         """The same, from the later position down to the earlier."""
+        self._check_range(last, first)
         with exact(self.device):
             for index in range(first, last - 1, -1):
                 layer = self.layers[index]
@@ -303,7 +305,10 @@ class Net(FixedAttributes):
             debug_info.log_norms(self.learnable_params)
 
     def _watch_sizes(self, first: int, last: int) -> None:
-        """When the inputs grow, refuse a top past the limit before earlier ones use up memory."""
+        """When the inputs grow, refuse a top past the limit before earlier ones use up memory.
+
+        The allocator, too, is told of their shapes.
+        """
         given = [self.blobs[name].shape for name in self.inputs]
         if self._on_cpu:
             self._sizes.note(given)
@@ -396,6 +401,12 @@ class Net(FixedAttributes):
         if not -len(self.layers) <= index < len(self.layers):
             raise UsageError(f"there is no layer {index} among {len(self.layers)}")
         return index % len(self.layers)
+
+    def _check_range(self, lowest: int, highest: int) -> None:
+        if lowest < 0 or highest >= len(self.layers):
+            raise UsageError(
+                f"layers {lowest} to {highest} were asked for, of 0 to {len(self.layers) - 1}"
+            )
 
     def _check_order(self, earlier: int, later: int, direction: str) -> None:
         if earlier > later:
