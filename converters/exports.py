@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from torchcaffe.core.extras import require
 from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
@@ -25,6 +24,7 @@ from .destinations import keep_trained
 from .free_sizes import FreeSizes, choose_sizes
 from .onnx import graph as onnx_graph
 from .running import layers_of, run, traceable_keys, working_copy
+from .trees import tree_leaves
 
 _CHATTY = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
 
@@ -110,7 +110,10 @@ def _copy(model: CaffeModule, output: FilePath, zero_state: bool) -> CaffeModule
             "or, if every call starts a sequence, export with zero_state=True or --zero-state"
         )
     keep_trained(output, model.state_dict().items())
-    return working_copy(model)
+    model = working_copy(model)
+    for layer in layers_of(model):
+        layer.starts_anew = True
+    return model
 
 
 def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedProgram]:

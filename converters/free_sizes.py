@@ -8,7 +8,7 @@ from torchcaffe.module import CaffeModule
 from torchcaffe.runtime.net_module import source_of
 
 from .check import describe
-from .running import Shapes, TopShapes, batch_axes, resized, shape_tracer
+from .probing import Shapes, TopShapes, batch_axes, resized, shape_tracer
 
 Axis = tuple[str, int]
 

@@ -1,26 +1,23 @@
-"""Runs a loaded model for a conversion, and finds the input sizes that it takes."""
+"""Copies, runs and traces a loaded model for a conversion."""
 
 import copy
 import itertools
 import keyword
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchcaffe.core.names import claim_name
-from torchcaffe.core.shapes import Shape
-from torchcaffe.errors import CaffeError
-from torchcaffe.layers.helpers import as_tuple
+from torchcaffe.layers import Layer
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.runtime.net_module import program_of, set_program
 
 _Model = TypeVar("_Model", bound=nn.Module)
-Shapes = dict[str, Shape]
-TopShapes = list[tuple[str, Shape]]  # each after its layer's name
+_Kind = TypeVar("_Kind", bound=Layer)
 
 # What torch's traced modules have beyond the attributes of their class.
 _TRACED_ATTRIBUTES = ("meta", "range_constraints", "validate_inputs")
@@ -46,18 +43,18 @@ def traceable_keys(model: nn.Module) -> Iterator[None]:
     Torch writes the keys into Python code, as attributes of a GraphModule.
     """
     nets = [m for m in model.modules() if isinstance(m, CaffeModule)]
-    originals = [(net, vars(net)["_modules"], program_of(net)) for net in nets]
+    originals = [(net, net._modules, program_of(net)) for net in nets]  # noqa: SLF001
     try:
         for net, children, program in originals:
             taken = set(children)
             keys = {key: claim_name(key, taken) for key in children if _is_taken_in_a_trace(key)}
-            vars(net)["_modules"] = {keys.get(key, key): child for key, child in children.items()}
+            net._modules = {keys.get(key, key): m for key, m in children.items()}  # noqa: SLF001
             steps = [replace(step, key=keys.get(step.key, step.key)) for step in program.steps]
             set_program(net, program.with_steps(steps))
         yield
     finally:
         for net, children, program in originals:
-            vars(net)["_modules"] = children
+            net._modules = children  # noqa: SLF001
             set_program(net, program)
 
 
@@ -74,56 +71,10 @@ def run(model: CaffeModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return result if isinstance(result, dict) else {model.output_names[0]: result}
 
 
+def computes_as(layer: Layer, kind: type[_Kind]) -> TypeGuard[_Kind]:
+    """A subclass does, unless it has a forward of its own."""
+    return isinstance(layer, kind) and type(layer).forward is kind.forward
+
+
 def layers_of(model: nn.Module) -> list[LayerModule]:
     return [module for module in model.modules() if isinstance(module, LayerModule)]
-
-
-def shape_tracer(model: CaffeModule) -> Callable[[Shapes], TopShapes | None]:
-    """A function that gives the tops' shapes without computing anything.
-
-    It gives None for inputs that the model refuses, or that change the length of a sequence.
-    """
-    ghost = working_copy(model, "meta")
-    steps: list[int] = []
-    tops: TopShapes = []
-
-    def note(layer: LayerModule, bottoms: Sequence[Tensor], result: object) -> None:
-        tops.extend((layer.name, tuple(top.shape)) for top in as_tuple(result))
-        if layer.layer.unrolls_axis_0:
-            steps.append(bottoms[0].shape[0])
-
-    for layer in layers_of(ghost):
-        layer.register_forward_hook(note)
-
-    def sequence_lengths(shapes: Shapes) -> list[int] | None:
-        steps.clear()
-        tops.clear()
-        inputs = [torch.empty(s, dtype=torch.float32, device="meta") for s in shapes.values()]
-        try:
-            run(ghost, inputs)
-        except NotImplementedError:  # from here on, shapes depend on values
-            pass
-        except (CaffeError, RuntimeError):
-            return None
-        return list(steps)
-
-    declared = sequence_lengths(dict(model.input_shapes))
-    return lambda shapes: (
-        list(tops) if declared is not None and sequence_lengths(shapes) == declared else None
-    )
-
-
-def resized(shapes: Mapping[str, Shape], sizes: Mapping[tuple[str, int], int]) -> Shapes:
-    """The shapes, with new sizes for some (input, axis) pairs."""
-    return {
-        name: tuple(sizes.get((name, axis), size) for axis, size in enumerate(shape))
-        for name, shape in shapes.items()
-    }
-
-
-def batch_axes(shapes: Mapping[str, Shape], axis: int = 0) -> list[tuple[str, int]]:
-    """That axis of the first input, and of every other one that has the same size there."""
-    first = next(iter(shapes.values()), ())[axis : axis + 1]
-    return [
-        (name, axis) for name, shape in shapes.items() if first and shape[axis : axis + 1] == first
-    ]

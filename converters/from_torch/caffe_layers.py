@@ -20,7 +20,7 @@ from torchcaffe.layers.stock.pooling import Pooling
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.model import selection_of
 
-from ..running import layers_of
+from ..running import computes_as, layers_of
 from .arithmetic import clamp, swish
 from .draft import Blob, Draft, Inexpressible
 from .pooling import pool_planes
@@ -33,7 +33,7 @@ def unchanged_net(
     """The model's own definition and its present weights, if that is all that it is."""
     if not isinstance(model, CaffeModule) or len(shapes) != len(model.input_names):
         return None
-    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+    if any(m._forward_hooks or m._forward_pre_hooks for m in model.modules()):  # noqa: SLF001
         return None
     graph, keys = selection_of(model).resolve()
     # A net that needs a fork goes back in that fork's words.
@@ -149,13 +149,13 @@ def add_layer(
         tops = net.add_message(message, blobs, shapes, weights, main=True)
         net.layers[-1].shares_data = layer.shares_data  # as a Concat of one bottom does, too
         return tops
-    if isinstance(layer, Clip):
+    # What came after 1.0 is spelt out.
+    if computes_as(layer, Clip):
         return [clamp(net, blobs[0], layer.min, max(layer.min, layer.max))]
-    if isinstance(layer, Swish):
+    if computes_as(layer, Swish):
         return [swish(net, blobs[0], layer.beta)]
-    if isinstance(layer, Pooling) and layer.window and len(shapes) == 1:
+    if computes_as(layer, Pooling) and layer.window and len(shapes) == 1:
         return [pool_planes(net, blobs[0], layer.pool, layer.window, shapes[0][2:])]
     hint = "; a fork's layers are written only in a model that is as `load` gave it"
-    raise Inexpressible(
-        f"this {module.site.type} layer is not in Caffe 1.0{hint if layer.comes_from == 'fork' else ''}"
-    )
+    hint = hint if layer.comes_from == "fork" else ""
+    raise Inexpressible(f"this {module.site.type} layer is not in Caffe 1.0{hint}")

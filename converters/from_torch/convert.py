@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 from torchcaffe.core.blob import to_tensor
 from torchcaffe.core.options import listed
@@ -22,7 +21,9 @@ from torchcaffe.module.model import files_of, selection_of
 
 from ..check import Check, compare, describe, worst
 from ..destinations import keep_trained, require_place_for_text, require_place_for_weights
-from ..running import Shapes, batch_axes, layers_of, traceable_keys
+from ..probing import Shapes, batch_axes
+from ..running import layers_of, traceable_keys
+from ..trees import tree_flatten_with_path, tree_map_only
 from .assembly import Assembly
 from .caffe_layers import kept_whole, unchanged_net
 from .origins import marked

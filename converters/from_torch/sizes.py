@@ -17,7 +17,8 @@ from torchcaffe.graph.reports import problems_of
 from torchcaffe.layers.helpers import differ_only_in_ones
 
 from ..check import compare, repeatable
-from ..running import Shapes, batch_axes, resized, working_copy
+from ..probing import Shapes, batch_axes, resized
+from ..running import working_copy
 from .size_reads import SizeReads, size_reads
 from .trials import Trials
 

@@ -10,11 +10,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from torchcaffe.errors import ConversionError
 from torchcaffe.module import LayerModule
 
+from ..trees import tree_leaves, tree_map_only
 from . import arithmetic, learned, pooling, shaping  # noqa: F401  (they fill RULES)
 from .caffe_layers import add_layer
 from .draft import Blob, Draft, DraftLayer, Inexpressible
@@ -107,7 +108,7 @@ class Translation:
 
     def _apply(self, node: Node, examples: list[Tensor]) -> Any:
         target: Any = node.target
-        if node.op != "call_function" or isinstance(target, torch._ops.HigherOrderOperator):
+        if node.op != "call_function" or getattr(target, "namespace", "") == "higher_order":
             raise Inexpressible("Caffe has no control flow")
         args: Any = map_arg(node.args, self._values.__getitem__)
         kwargs: Any = map_arg(node.kwargs, self._values.__getitem__)
@@ -136,7 +137,7 @@ class Translation:
             if name.endswith("_like"):
                 self.draft.fills[constant] = args[0]
             return constant
-        function = RULES.get(f"{name}.{getattr(target, '_overloadname', '')}", RULES.get(name))
+        function = RULES.get(str(target).partition(".")[2], RULES.get(name))
         if function is None:
             raise Inexpressible(_advice(name, "no stock layers compute it"))
         if not examples[0].is_floating_point() and name not in (
@@ -152,8 +153,8 @@ class Translation:
             raise Inexpressible("Caffe cannot round to a lower precision")
         if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in tree_leaves(args)):
             raise Inexpressible("one of its settings depends on the input's values")
-        rest = target._schema.arguments[len(args) :]
-        result = function(self.draft, *args, *(kwargs.get(a.name, a.default_value) for a in rest))
+        rest = list(get_signature_for_torch_op(target)[0].parameters.values())[len(args) :]
+        result = function(self.draft, *args, *(kwargs.get(a.name, a.default) for a in rest))
         module = self._modules.get(self._path(node))
         if name == "clone" and isinstance(module, nn.Dropout) and module.p < 1:
             return self.draft.add("Dropout", [result], dropout_param={"dropout_ratio": module.p})

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchcaffe.core.precision import exact
 from torchcaffe.core.shapes import Shape
@@ -15,7 +14,9 @@ from torchcaffe.module import CaffeModule
 from torchcaffe.module.model import selection_of
 
 from ..check import repeatable
-from ..running import Shapes, layers_of, run
+from ..probing import Shapes
+from ..running import layers_of, run
+from ..trees import tree_leaves, tree_map_only
 
 
 @dataclass

@@ -1,10 +1,8 @@
 """Turns an exported program into an ONNX file with plain operators and Caffe's names."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
@@ -16,8 +14,9 @@ from torchcaffe.module import CaffeModule
 from torchcaffe.module.model import selection_of
 from torchcaffe.runtime.net_module import source_of
 
-from ..detections import onnx_translations
 from ..free_sizes import FreeSizes
+from .nms import onnx_translations
+from .optimizer import optimize
 
 aten = torch.ops.aten
 
@@ -34,11 +33,16 @@ def write(
         raise ConversionError(f"{source_of(model)}: an ONNX file holds 2 GB; write a .pt2")
     _simplify(program)
     table = onnx_translations(getattr(require("onnxscript", "onnx"), f"opset{OPSET}"))
-    with _without_joining_slices():
-        result = torch.onnx.export(
-            program, dynamo=True, opset_version=OPSET, verbose=False, custom_translation_table=table
-        )
+    result = torch.onnx.export(
+        program,
+        dynamo=True,
+        opset_version=OPSET,
+        verbose=False,
+        optimize=False,
+        custom_translation_table=table,
+    )
     assert result is not None
+    optimize(result.model)
     _name_axes(result.model.graph, model, sizes)
     _name_blobs(result.model.graph, model)
     for _ in inner:
@@ -54,13 +58,6 @@ def with_outputs(path: Path, names: Sequence[str]) -> bytes:
     for name in names:
         model.graph.output.add(name=name)
     return model.SerializeToString()
-
-
-def _without_joining_slices() -> AbstractContextManager[object]:
-    """The optimizer's rule that makes a Split of two Slices reads the whole graph at each node."""
-    rewriter, name = require("onnxscript.rewriter", "onnx"), "_DEFAULT_REWRITE_RULES"
-    rules = [rule for rule in getattr(rewriter, name, ()) if rule.name != "SlicesSplit"]
-    return patch.object(rewriter, name, rules, create=True)
 
 
 def _simplify(program: ExportedProgram) -> None:

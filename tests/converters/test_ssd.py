@@ -8,13 +8,13 @@ import torchcaffe
 from torchcaffe import ConversionError, formats
 from torchcaffe.converters import (
     convert,
-    detections,
     from_state_dict,
     to_caffe,
     to_onnx,
     to_pt2,
     to_state_dict,
 )
+from torchcaffe.converters.onnx import nms as onnx_nms
 
 from ..support import ssd_loops
 from ..support.nets import conv, define, inputs, layer, write
@@ -76,8 +76,8 @@ def test_the_command_exports_a_whole_detector(flags, run, tmp_path):
 
 @pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL")
 def test_the_check_sees_a_wrong_nms(monkeypatch, tmp_path):
-    survivors = detections._survivors
-    monkeypatch.setattr(detections, "_survivors", lambda boxes, _, k: survivors(boxes, 0.01, k))
+    survivors = onnx_nms._survivors
+    monkeypatch.setattr(onnx_nms, "_survivors", lambda boxes, _, k: survivors(boxes, 0.01, k))
     with pytest.raises(ConversionError, match="'found'"):
         to_onnx(torchcaffe.load(define(small_ssd())), tmp_path / "net.onnx")
 
