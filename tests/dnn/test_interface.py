@@ -1,5 +1,6 @@
 """What torchcaffe.dnn does beyond OpenCV 4, what it refuses, and `install`."""
 
+import copy
 import gc
 import pickle
 import subprocess
@@ -350,3 +351,31 @@ def test_install(files, tmp_path):
     assert opencv_scripts.forward(cv2.dnn, cropping, given).item() == 4
     cv2.dnn_unregisterLayer("Crop")
     assert opencv_scripts.forward(cv2.dnn, cropping, given).item() == 0
+
+
+def test_the_profile_gives_a_fused_steps_time_to_its_first_layer():
+    net = read(
+        inputs(x=(1, 2, 5, 5)),
+        conv("x", "conv"),
+        layer("Scale", "conv", "scale"),
+        layer("ReLU", "scale", "relu"),
+        layer("Dropout", "relu", "drop"),
+        layer("TanH", "drop", "tanh"),
+    )
+    net.getLayer("conv").blobs = [np.ones((2, 2, 3, 3)), np.ones(2)]
+    net.getLayer("scale").blobs = [np.ones(2)]
+    for _ in range(2):
+        run(net, np.ones((1, 2, 5, 5)))
+        assert (net.getPerfProfile()[1] > 0).tolist() == [True, False, False, False, True]
+
+
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_net_that_has_run_is_a_net_of_its_own(files, twin_of):
+    net = dnn.readNetFromCaffe(*files)
+    net.getLayer("y").blobs = [np.ones((2, 3)), np.zeros(2)]
+    assert run(net).tolist() == [[3, 3], [12, 12]]
+    twin = twin_of(net)
+    assert twin.forward().tolist() == [[3, 3], [12, 12]]
+    twin.setParam("y", 1, np.ones(2))
+    assert twin.forward().tolist() == [[4, 4], [13, 13]]
+    assert net.forward().tolist() == [[3, 3], [12, 12]]

@@ -74,20 +74,33 @@ class Runner:
 
     def run(self, inputs: Mapping[str, Array], outputs: Sequence[str], device: str) -> list[Array]:
         self._forget_changed()
-        kinds = frozenset((name, x.ndim, count(x.shape[2:]) == 1) for name, x in inputs.items())
-        key = (frozenset(outputs), device, kinds)
-        module = self._modules.pop(key, None)
-        if module is None:
+        kinds = [(name, x.ndim, count(x.shape[2:]) == 1) for name, x in inputs.items()]
+        key = (frozenset(outputs), device, frozenset(kinds))
+        if key in self._modules:
+            self._modules[key] = module = self._modules.pop(key)
+            return self._time(module, inputs, outputs, device)
+        with paused_collection():  # a first run also makes objects for each layer
             module = self._build({name: x.shape for name, x in inputs.items()}, outputs, device)
-        self._modules[key] = module
-        if len(self._modules) > _KEPT_MODULES:
-            del self._modules[next(iter(self._modules))]
+            if len(self._modules) == _KEPT_MODULES:
+                del self._modules[next(iter(self._modules))]
+            self._modules[key] = module
+            return self._time(module, inputs, outputs, device)
 
+    def _time(
+        self,
+        module: OptimizedModule,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str],
+        device: str,
+    ) -> list[Array]:
+        tensors = [torch.from_numpy(inputs[name]) for name in module.input_names]
+        if device != "cpu":
+            tensors = [x.to(device) for x in tensors]
         laps = module.laps = [perf_counter()]
         with torch.inference_mode():
-            results = module(*[torch.from_numpy(inputs[n]).to(device) for n in module.input_names])
-            results = results if isinstance(results, dict) else {outputs[0]: results}
-            arrays = [_as_mat(results[name]) for name in outputs]
+            results = module.forward(*tensors)
+        results = results if isinstance(results, dict) else {outputs[0]: results}
+        arrays = [_as_mat(results[name]) for name in outputs]
         if len(set(outputs)) < len(outputs):
             arrays = [array.copy() for array in arrays]
         laps[-1] = perf_counter()  # the last layer also waits for a GPU
@@ -130,7 +143,6 @@ class Runner:
                 message.ClearField("param")  # its blobs are the object's own
         return replace(selection, make_layer=maker)
 
-    @paused_collection()
     def _build(
         self, shapes: Mapping[str, Shape], outputs: Sequence[str], device: str
     ) -> OptimizedModule:
@@ -197,4 +209,5 @@ class Runner:
 
 
 def _as_mat(tensor: Tensor) -> Array:
-    return tensor.cpu().numpy().reshape(mat_shape(tensor.shape))
+    array = tensor.cpu().numpy()
+    return array.reshape(mat_shape(array.shape))
