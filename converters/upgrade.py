@@ -1,4 +1,4 @@
-"""Rewrites old nets, weights and solvers in today's syntax."""
+"""Rewrites old nets, weights, solvers and pickled modules in today's form."""
 
 import shutil
 from pathlib import Path
@@ -20,11 +20,25 @@ from .destinations import (
     require_place_for_text,
     require_place_for_weights,
 )
+from .old_pickles import is_pickle, upgrade_pickle
 
 
-def upgrade(source: FilePath, output: FilePath) -> str:
-    """Upgrade a file, whose content says what it is. Return "net", "weights" or "solver"."""
+def upgrade(source: FilePath, output: FilePath, *, allow_python: bool = False) -> str:
+    """Upgrade a file, whose content says what it is.
+
+    Return "net", "weights", "solver" or "pickle". A pickle can run any code as it is opened, so it
+    needs `allow_python`.
+    """
     refuse_overwriting(output, [source])
+    if is_pickle(source):
+        if not allow_python:
+            raise UnsupportedError(
+                f"{source}: this is a pickle, and opening one runs whatever code it names; if you "
+                "trust it, pass allow_python=True, or --allow-python"
+            )
+        _require_place_for_pickle(output)
+        upgrade_pickle(source, output)
+        return "pickle"
     if holds_binary(source):
         _upgrade_weights(source, output)
         return "weights"
@@ -43,6 +57,14 @@ def upgrade(source: FilePath, output: FilePath) -> str:
         raise UnsupportedError("\n".join(lost))
     write_definition(output, definition)
     return "net"
+
+
+def _require_place_for_pickle(output: FilePath) -> None:
+    if Path(output).is_file() and Path(output).stat().st_size and not is_pickle(output):
+        raise UsageError(
+            f"{output}: a pickle would replace this file, which is of another kind; choose a new "
+            "name, or remove it"
+        )
 
 
 def _upgrade_weights(source: FilePath, output: FilePath) -> None:
