@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support.nets import inputs, layer, write
 from tests.support.reference import MODELS
 from tests.support.ssd_nets import write_random_weights
 from torchcaffe import converters, formats
@@ -31,6 +32,13 @@ def inference(title, folder, prototxt, shape, weights=None, onnx=False):
     return job
 
 
+def chain(folder, length):
+    """So many TanH layers on four values, whose time is all overhead."""
+    parts = [layer("TanH", f"b{index}", f"b{index + 1}") for index in range(length)]
+    prototxt = write(folder, inputs(b0=(1, 1, 2, 2)), *parts, name="chain.prototxt")
+    return inference(f"{length} TanH layers", folder, prototxt, (1, 1, 2, 2))
+
+
 def training(title, folder, prototxt, shape, lmdb=False):
     """The TRAIN net on one batch, which Input layers or an LMDB hold."""
     definition, rng = formats.read_definition(MODELS / prototxt).message, np.random.default_rng(0)
@@ -41,14 +49,14 @@ def training(title, folder, prototxt, shape, lmdb=False):
     source.input_param.shape.add(dim=shape)
     source.input_param.shape.add(dim=shape[:1])
     net.layer.extend(
-        layer
-        for layer in definition.layer
-        if state.keeps(layer) and layer.type not in ("Data", "Accuracy")
+        spec
+        for spec in definition.layer
+        if state.keeps(spec) and spec.type not in ("Data", "Accuracy")
     )
-    for layer in net.layer:
-        layer.ClearField("param")  # torch.optim.SGD gets no multipliers
-        if layer.type == "Dropout":  # it draws its mask as ever, but the runners can agree
-            layer.dropout_param.dropout_ratio = 1e-12
+    for spec in net.layer:
+        spec.ClearField("param")  # torch.optim.SGD gets no multipliers
+        if spec.type == "Dropout":  # it draws its mask as ever, but the runners can agree
+            spec.dropout_param.dropout_ratio = 1e-12
     job = _files(title, folder, net)
     if lmdb:
         with new_database(folder / "lmdb", "lmdb") as put:

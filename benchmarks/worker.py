@@ -56,6 +56,10 @@ def module(job):
     import torchcaffe
 
     model, x = torchcaffe.load(job["prototxt"], job["weights"]), torch.tensor(np.load(job["input"]))
+    if job.get("by_hand"):
+        from benchmarks.by_hand import ByHand
+
+        model = ByHand(model)
     if "optimize" in job:
         dtype = getattr(torch, job.get("dtype", "float32"))
         model = torchcaffe.optimize(model, compile=job["optimize"] == "compile", dtype=dtype)
@@ -120,6 +124,9 @@ def module_loading(job):
 class Worker:
     def start(self, runner, job):
         self.run = globals()[runner](job)
+        # The other peers keep their buffers from call to call by themselves.
+        if "torchcaffe" in sys.modules and not job.get("untuned"):
+            sys.modules["torchcaffe"].tune_allocator()
 
     def save(self, path, calls):
         """Write the result of the last of so many calls."""

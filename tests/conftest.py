@@ -12,10 +12,21 @@ from torchcaffe.cli import main
 from torchcaffe.core.precision import exact
 from torchcaffe.kernels import onednn
 
+from .support.reference import needs_caffe, needs_opencv4, needs_shared
+
 if find_spec("torchcaffe.converters") is None:  # a copy of the checkout that has lost its link
     torchcaffe.__path__.append(str(Path(__file__).parents[1]))
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever needs a judge's process or a public model is slow."""
+    outside = [needs.mark for needs in (needs_caffe, needs_opencv4, needs_shared)]
+    for item in items:
+        if any(mark in outside for mark in item.iter_markers("skipif")):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

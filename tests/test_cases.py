@@ -55,6 +55,7 @@ def test_every_kernel_and_layout(name, kernels):
 
 
 @pytest.mark.parametrize("name", sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES))
+@pytest.mark.slow
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
     Recording.of_case(name).replay_module(
@@ -63,6 +64,7 @@ def test_compiles_as_one_graph(name):
 
 
 @pytest.mark.parametrize("name", STATIC_CASES)
+@pytest.mark.slow
 def test_exports(name):
     case = Recording.of_case(name)
     model = case.module(outputs=list(case.arrays["data"]))

@@ -10,6 +10,7 @@ from .support.reference import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_layer_table_is_current():
     table = subprocess.check_output(
         [sys.executable, ROOT / "scripts/layer-table"], encoding="utf-8"
@@ -51,6 +52,7 @@ def test_a_link_to_a_missing_heading_is_found(tmp_path):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_snippets_run(page, tmp_path):
     """A page's snippets run in order, beside the example model."""
     shutil.copytree(ROOT / "examples/fashion_mnist", tmp_path, dirs_exist_ok=True)
@@ -60,6 +62,7 @@ def test_snippets_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(run, tmp_path):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("cv2")

@@ -66,6 +66,7 @@ def python(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file sizes")
+@pytest.mark.slow
 def test_converting_onto_a_full_disk_leaves_the_old_files(python, tmp_path):
     pytest.importorskip("safetensors")
     pytest.importorskip("onnxscript")
@@ -79,10 +80,12 @@ def test_converting_onto_a_full_disk_leaves_the_old_files(python, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2 + len(outputs)
 
 
+@pytest.mark.slow
 def test_importing_changes_none_of_torchs_settings(python):
     assert python(SETTINGS) == ""
 
 
+@pytest.mark.slow
 def test_we_load_beside_another_caffe_pb2(python):
     assert python(OTHER_SCHEMA) == ""
 

@@ -11,6 +11,7 @@ from .support.nets import layer, write
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_damaged_files_give_a_result_or_a_caffe_error(name, tmp_path):
     (target, make_seeds), rng, faults = TARGETS[name], random.Random(0), []
     seeds, path = make_seeds(tmp_path), tmp_path / "input"

@@ -12,6 +12,7 @@ import pytest
 from .support.recording import relative_error
 from .support.reference import MODELS, ROOT, needs_caffe, needs_shared, record
 
+pytestmark = pytest.mark.slow
 cv2 = pytest.importorskip("cv2")
 pytest.importorskip("build")
 

@@ -32,6 +32,7 @@ for files in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
+@pytest.mark.slow
 def test_what_is_past_a_limit_is_refused_before_allocating(tmp_path):
     x, wide = inputs(x=(1, 40_000)), [fc("x", f"y{i}", 40_000) for i in range(3)]
     nets = {
@@ -64,6 +65,7 @@ def test_a_binary_file_past_2_gb_is_not_read(read, scratch):
         read(scratch / "sparse")
 
 
+@pytest.mark.slow
 def test_a_net_deeper_than_the_recursion_limit(tmp_path):
     prototxt = write(tmp_path, residual_net(sys.getrecursionlimit() + 500))
     net, x = torchcaffe.Net(prototxt), torch.rand(1, 4, 8, 8)

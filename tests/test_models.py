@@ -1,8 +1,11 @@
 """Public models, as their authors published them, against real Caffe."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 import torchcaffe
 
@@ -22,8 +25,9 @@ from .support.reference import (
     with_input_layers,
 )
 
-# HED is compared as BVLC Caffe runs it.
-pytestmark = [needs_shared, pytest.mark.filterwarnings("ignore:.*a Crop without settings")]
+pytestmark = [needs_shared, pytest.mark.slow]
+
+AS_IN_BVLC = {"strict": True, "fork_options": "bvlc_crop"}  # HED's Crop is ambiguous
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
 FED_BY_DATA = [row for row in ROWS if row["input"].startswith("data layers")]
@@ -41,12 +45,12 @@ def test_every_blob_matches_caffe(row, scratch, record_property):
     prototxt, inputs = model_files(row)[0], draw_inputs(row)
     recorded, weights = record_model(row, inputs, scratch)
 
-    net = torchcaffe.Net(prototxt, weights, strict=True)
+    net = torchcaffe.Net(prototxt, weights, **AS_IN_BVLC)
     net.forward(inputs)
     assert [f"data/{name}" for name in net.blobs] == [k for k in recorded if k.startswith("data/")]
     errors = {n: relative_error(blob.data, recorded[f"data/{n}"]) for n, blob in net.blobs.items()}
     del net
-    model = torchcaffe.load(prototxt, weights, strict=True)
+    model = torchcaffe.load(prototxt, weights, **AS_IN_BVLC)
     fast = torchcaffe.optimize(model)  # before an LSTM has a state to hand on
     with torch.no_grad():
         for name, result in as_dict(model, model(**inputs)).items():
@@ -109,12 +113,39 @@ def test_half_precision_raw_data_is_the_float_model_rounded():
         torch.testing.assert_close(half[key], value, rtol=2**-10, atol=2**-14)
 
 
-@pytest.mark.parametrize("row", [r for r in model_rows() if r["kind"] == "trained"], ids=name_of)
+def fields(content, number):
+    """By protobuf's own parser, without any schema."""
+    found = UnknownFieldSet(Empty.FromString(content))
+    return [field.data for field in found if field.field_number == number]
+
+
+def floats_on_the_wire(content):
+    """Each layer's name and blobs, for today's layers, V1's and V0's."""
+    layers = [(layer, 1, 7) for layer in fields(content, 100)]
+    for layer in fields(content, 2):
+        layers += [(old, 1, 50) for old in fields(layer, 1)] or [(layer, 4, 6)]
+    for layer, name, number in layers:
+        blobs = [b"".join(fields(blob, 5)) for blob in fields(layer, number)]
+        if blobs:
+            yield fields(layer, name)[0].decode(), blobs
+
+
+def floats_in_hdf5(path):
+    with h5py.File(path) as file:
+        layers = [(name, blobs) for name, blobs in file["data"].items() if len(blobs)]
+        return [(name, [x[()].tobytes() for x in blobs.values()]) for name, blobs in layers]
+
+
+FLOAT32 = [r for r in model_rows() if r["kind"] == "trained" and "fp16" not in r["name"]]
+
+
+@pytest.mark.parametrize("row", FLOAT32, ids=name_of)
 def test_weights_of_any_fork_are_read(row):
-    stored = torchcaffe.formats.read_weights(model_files(row)[1])
-    blobs = [blob for layer in stored.layers for blob in layer.blobs.values()]
-    assert blobs
-    assert all(np.isfinite(blob.data).all() for blob in blobs)
+    path = model_files(row)[1]
+    layers = [layer for layer in torchcaffe.formats.read_weights(path).layers if layer.blobs]
+    got = [(x.name, [blob.data.tobytes() for blob in x.blobs.values()]) for x in layers]
+    want = floats_in_hdf5(path) if h5py.is_hdf5(path) else floats_on_the_wire(path.read_bytes())
+    assert got and sorted(got) == sorted(want)
 
 
 def test_outputs_stop_before_unsupported_layers():

@@ -109,6 +109,7 @@ def test_names_stay_text_in_pictures(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_names_stay_text_in_files_and_on_the_terminal(name, run, tmp_path):
     formats.write_definition("net.prototxt", named(name))
     torchcaffe.Net("net.prototxt").save("net.caffemodel")

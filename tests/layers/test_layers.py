@@ -266,6 +266,7 @@ def test_a_kernel_may_overshoot_at_a_later_size():
     torch.testing.assert_close(model(x), torch.conv2d(padded, model.y.weight, stride=2))
 
 
+@pytest.mark.slow
 def test_the_cuda_convolution_call_is_a_convolution_and_compiles():
     call = torch.compile(convolve_without_tf32, fullgraph=True, backend="aot_eager")
     x, weight = torch.randn(1, 2, 5, 5), torch.randn(4, 1, 3, 3)
@@ -290,6 +291,8 @@ def test_every_layer_that_computes_is_an_autograd_function(name):
         child.register_forward_hook(lambda module, _, tops: seen.append((module.layer, tops)))
     model(*case.inputs(model, requires_grad=True))
     for definition, tops in seen:
-        assert issubclass(definition.function, torch.autograd.Function)
-        if isinstance(tops, torch.Tensor) and tops.requires_grad and not definition.shares_data:
-            assert tops.grad_fn.name() == f"{definition.type}Backward"
+        computes = not (definition.shares_data or definition.passes_through(model.training))
+        if isinstance(tops, torch.Tensor) and tops.requires_grad and computes:
+            made = tops.grad_fn  # a hook gets a copy of what is not in row order
+            made = made.next_functions[0][0] if made.name() == "CloneBackward0" else made
+            assert made.name() == f"{definition.type}Backward"

@@ -151,6 +151,7 @@ def test_stochastic_in_test_is_the_expectation(device):
 @pytest.mark.parametrize("mode", ["CEIL", "FLOOR"])
 @pytest.mark.parametrize("method", ["MAX", "AVE"])
 @pytest.mark.parametrize("geometry", [(3, 2, 0), (3, 2, 1), (2, 2, 1), (3, 3, 2), (1, 2, 0)])
+@pytest.mark.slow
 def test_an_export_holds_at_other_sizes(geometry, method, mode):
     settings = "kernel_size: {} stride: {} pad: {}".format(*geometry)
     model = torchcaffe.load(

@@ -295,3 +295,14 @@ def test_an_optimized_copy_takes_no_other_weights():
     model = load(define(*BLOCK))
     with pytest.raises(UsageError, match="optimize it again"):
         torchcaffe.optimize(model).load_state_dict(model.state_dict(), strict=False)
+
+
+@pytest.mark.slow
+def test_an_export_refuses_to_go_on_with_a_sequence():
+    settings = 'recurrent_param { num_output: 2 weight_filler { type: "gaussian" } }'
+    model = load(define(inputs(x=(1, 1, 3), cont=(1, 1)), layer("LSTM", "x cont", "y", settings)))
+    x, start = torch.ones(1, 1, 3), torch.zeros(1, 1)
+    exported = torch.export.export(model, (x, start)).module()
+    torch.testing.assert_close(exported(x, start), model(x, start))
+    with pytest.raises(RuntimeError, match="layer 'y'.*expose_hidden"):
+        exported(x, start + 1)

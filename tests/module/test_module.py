@@ -60,6 +60,7 @@ def test_state_dict_keys(model):
     assert len(list(model.parameters())) == 6
 
 
+@pytest.mark.slow
 def test_awkward_names_have_fixed_keys():
     names = ["a.b", "a_b", "f", "f", "f_2", "train", "_modules", "", "0", 'x\\") é']
     layers = [layer("ReLU", "x", "x", name="f"), *(layer("Bias", "x", "x", name=n) for n in names)]
@@ -238,6 +239,7 @@ def test_to(model, device):
     torch.testing.assert_close(moved(x.to(device, torch.float64)).float().cpu(), want)
 
 
+@pytest.mark.slow
 def test_compiles_with_inductor(model, device):
     model, x = model.to(device), torch.randn(2, 3, 8, 8, device=device)
     results = []
@@ -249,11 +251,13 @@ def test_compiles_with_inductor(model, device):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.slow
 def test_traces(model):
     x = torch.randn(3, 3, 9, 12)
     torch.testing.assert_close(torch.jit.trace(model, torch.randn(2, 3, 8, 8))(x), model(x))
 
 
+@pytest.mark.slow
 def test_many_models_compile_in_one_process():
     for size in range(1, 11):  # past the limit on recompiling one function
         model = load(define(inputs(x=(1, 2)), fc(outputs=size), layer("TanH", "y", f"t{size}")))
@@ -263,6 +267,7 @@ def test_many_models_compile_in_one_process():
         )
 
 
+@pytest.mark.slow
 def test_compiles_for_changing_sizes(model):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for sizes in [(2, 3, 8, 8), (3, 3, 9, 12), (5, 3, 10, 11)]:
@@ -271,6 +276,7 @@ def test_compiles_for_changing_sizes(model):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.slow
 def test_exports_with_free_sizes(model, strict):
     free = {
         0: torch.export.Dim("batch", max=99),

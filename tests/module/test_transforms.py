@@ -210,3 +210,12 @@ def test_a_users_layer_has_its_second_derivative_or_says_why_not(kind, monkeypat
     else:
         with pytest.raises(UsageError, match="layer 'y' .Mine.: it has no second derivative"):
             (slope.sum() + F.softplus(x).sum()).backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["jvp", "jacrev"])
+def test_a_compiled_transform_is_right(name):
+    torch.compiler.reset()
+    (model, stock), x = twins(), torch.randn(3, 2, 6, 6, dtype=torch.float64)
+    got = torch.compile(WITH_FUNC[name], backend="aot_eager")(model, x)
+    torch.testing.assert_close(got, WITH_FUNC[name](stock, x))

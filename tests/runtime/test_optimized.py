@@ -52,6 +52,23 @@ def test_hooked_and_replaced_layers_still_run():
     assert seen == [True, True]
 
 
+def negated(module, bottoms):
+    return -bottoms[0]
+
+
+def test_hooks_on_the_whole_model_still_run():
+    model, x = drawn(*BLOCK), torch.randn(2, 4, 8, 8)
+    want = model(-x)
+    late = torchcaffe.optimize(model)
+    for module in (model, late):
+        module.register_forward_pre_hook(negated)
+    for fast in (torchcaffe.optimize(model), copy.deepcopy(late), pickle.loads(pickle.dumps(late))):
+        torch.testing.assert_close(fast(x), want, rtol=1e-4, atol=1e-4)
+    model.forward = torch.neg
+    with pytest.raises(UsageError, match="forward that was replaced"):
+        torchcaffe.optimize(model)
+
+
 @pytest.mark.parametrize("where", ["input", "weight", "layer"])
 def test_nan_is_not_hidden(where, kernels):
     head = [inputs(raw=(2, 4, 8, 8)), layer("Log" if where == "layer" else "TanH", "raw", "x")]
@@ -112,6 +129,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_compiled_detector_runs_its_nms_outside_the_graph():
     model, x = drawn(small_ssd()), torch.randn(1, 3, 24, 32) / 10
     fast = torchcaffe.optimize(model, compile=True)
@@ -123,6 +141,7 @@ def test_a_compiled_detector_runs_its_nms_outside_the_graph():
 
 @needs_compiler
 @pytest.mark.parametrize("kernels", ["onednn"], indirect=True)
+@pytest.mark.slow
 def test_it_compiles_once_for_a_size(kernels, device, monkeypatch):
     monkeypatch.setattr("torchcaffe.runtime.compiled.MOST_SIZES", 1)
     model = drawn(*BLOCK, fc("pool", "z", 8), relu("z"), device=device)
@@ -137,6 +156,7 @@ def test_it_compiles_once_for_a_size(kernels, device, monkeypatch):
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_compiling_hides_no_nan_that_a_layer_makes():
     parts = [inputs(raw=(2, 4, 8, 8)), layer("Log", "raw", "x"), conv("x", "a", SAME), relu("a")]
     model, x = drawn(*parts), torch.rand(2, 4, 8, 8) + 1

@@ -125,7 +125,7 @@ def gradients(
     if x.dim() == 4 and is_eager_on_cpu(g):
         x = _laid_out(x, _best_layout(x, weight))
     elif x.is_cpu and torch.is_grad_enabled():
-        # Second derivatives swap the roles of stride and dilation, and so could meet the fault below.
+        # A second derivative swaps stride and dilation, and so could meet the fault below.
         g, x, weight = g.contiguous(), x.contiguous(), weight.contiguous()
     arguments = (stride, pad, dilation, transposed, (0,) * len(stride), groups, mask)
     return torch.ops.aten.convolution_backward(g, x, weight, [g.shape[1]], *arguments)

@@ -10,7 +10,7 @@ from .onednn import Kernel
 
 
 def rectifier(like: Tensor, slope: float, in_place: bool, finite: bool) -> Kernel:
-    """Caffe's ReLU. It multiplies even by a slope of 0, so -inf gives NaN; and it never gives -0."""
+    """Caffe's ReLU. It multiplies even by a slope of 0, so -inf gives NaN. It never gives -0."""
     if finite and not slope:
         relu = torch.relu_ if in_place else torch.relu
         return lambda _, x: relu(x)

@@ -75,3 +75,14 @@ def runs_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that its import takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def assert_in_graph(condition: Tensor, text: str) -> None:
+    """Make an exported program raise where it does not hold."""
+    torch._assert_async(condition, text)
+
+
+def leave_the_compiler() -> None:
+    """Break the graph. Within a transform, the compiler then runs all of that eagerly."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break("torchcaffe: a transform of a Caffe model cannot be compiled")

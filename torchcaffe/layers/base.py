@@ -151,7 +151,7 @@ class Layer:
         return False
 
     def affine(self, training: bool, /, *params: Any) -> tuple[Tensor, Tensor] | None:
-        """A factor and an offset, if it only applies them: one each for all, or for each channel."""
+        """A factor and an offset, if it only applies those: for all values, or by channel."""
         return None
 
     def as_product(self) -> Product | None:
@@ -186,6 +186,10 @@ class Layer:
     def following_the_mode(self) -> "Layer":
         """The same layer, without any setting that overrides `ctx.training`."""
         return self
+
+    def resumes(self, /, *bottoms: Any, **unused: Any) -> Tensor:
+        """With `carries_state`: whether a call on these bottoms reads that state."""
+        return bottoms[0].new_ones(()).bool()
 
     def keep_state(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
         """Take the `ctx.new_state` of a forward. Return the next one's `ctx.state`."""

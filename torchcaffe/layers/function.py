@@ -1,14 +1,14 @@
 """Runs a layer's forward and backward as a torch.autograd.Function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.precision import without_autocast
+from ..core.precision import exact
 from ..errors import CaffeError, UsageError, warn
 from ..kernels.modes import forward_mode_depth, runs_while_tracing
 from . import derivatives
@@ -65,6 +65,9 @@ class LayerFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(tape: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():  # which cannot hand backward a size from outside
+            shapes = [tuple(x.shape) for x in tensors[: len(call.prepared.shapes)]]
+            call = replace(call, prepared=Prepared(*call.prepared[:2], shapes, None))
         results, ctx = _forward(call, tensors)
         _record(tape, call, tensors, results, ctx.private, ctx.private_is_constant, False)
         return results
@@ -224,7 +227,7 @@ def _backward(
         diffs = call.prepared.backward(ctx, top_diffs)
     else:
         try:
-            with without_autocast(given[0].device):
+            with exact(given[0].device):
                 if again:
                     diffs = derivatives.differentiable_backward(
                         call.prepared, ctx, top_diffs, sources, call.label, _obstacle(call)

@@ -73,8 +73,8 @@ class CaffeModule(NetModule):
 
 
 def selection_of(model: CaffeModule) -> Selection:
-    return vars(model)["_selection"]
+    return model._selection  # noqa: SLF001
 
 
 def files_of(model: CaffeModule) -> list[Path]:
-    return vars(model)["_files"]
+    return model._files  # noqa: SLF001

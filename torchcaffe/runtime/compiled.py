@@ -72,16 +72,19 @@ class Compiler:
                 f"compile=True out. It said: {error}"
             ) from error
         except Untraceable as error:
-            suspect = next(filter(_is_users, self._program.steps[: self.length]), None)
-            if suspect is None:
+            # Which layer it was is not known, so the last suspect goes first.
+            suspects = list(filter(_is_users, self._program.steps[: self.length]))
+            if not suspects:
                 raise
-            warn(
-                f"{self._source}: compilation ends at layer {suspect.key!r}, as it or a later "
-                f"layer of yours cannot be traced ({error}). Set is_opaque on that class"
-            )
-            self._cut(lambda step: step is suspect)
-            if self.length:
+            self._cut(lambda step: step is suspects[-1])
+            length = self.length
+            if length:
                 self._compile(key, inputs, conditions)
+            if self.length == length:
+                warn(
+                    f"{self._source}: compilation ends at layer {suspects[-1].key!r}, which cannot "
+                    f"be traced ({error}); set is_opaque on its class to say so"
+                )
 
 
 def _run_head(head: _Head, inputs: Sequence[Tensor], conditions: Conditions) -> _Results:

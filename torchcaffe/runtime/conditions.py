@@ -25,11 +25,14 @@ PLAIN = Conditions()  # nothing is recorded, watched or cast
 
 
 def conditions_for(inputs: Sequence[Tensor]) -> Conditions:
-    if modes.is_tracing():
+    transforming = modes.is_transforming()
+    if transforming:  # the compiler would take every layer's inputs for constants
+        modes.leave_the_compiler()
+    elif modes.is_tracing():
         exporting = modes.is_exporting()
         recording = torch.is_grad_enabled() and not exporting
         return Conditions(recording, False, True, exporting, False, True, *_autocast(inputs))
-    recording, transforming = torch.is_grad_enabled(), modes.is_transforming()
+    recording = torch.is_grad_enabled()
     tuned = not (transforming or modes.is_observed()) and onednn.is_enabled()
     hooked, may_cast = modes.has_global_hooks(), modes.may_be_autocasting()
     if tuned and not (recording or hooked or may_cast):

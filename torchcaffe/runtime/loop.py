@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..errors import UsageError
 from ..layers.helpers import as_tuple, copied
 from .conditions import PLAIN, Conditions
 from .gauges import is_small, size_of
@@ -136,6 +137,11 @@ class _Walk:
             given = bottoms if conditions.tracing else [x.contiguous() for x in bottoms]
             is_ours = flaw is not None and isinstance(module, Unit)
             tops = as_tuple(module(*given, flaw=flaw) if is_ours else module(*given))
+            if len(tops) != len(step.tops):
+                raise UsageError(
+                    f"the module in the place of layer {step.key!r} gave {len(tops)} result(s), "
+                    f"but the layer has {len(step.tops)} top(s)"
+                )
 
         if repeat is not None:
             self.repeats.append(repeat)

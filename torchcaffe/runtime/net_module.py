@@ -83,17 +83,20 @@ class NetModule(nn.Module):
         return f"inputs={self.input_shapes}, outputs={self.output_names}"
 
 
+# These would be attributes, but that a module's public names belong to its layers.
+
+
 def program_of(model: NetModule) -> Program:
-    return vars(model)["_runner"].program
+    return model._runner.program  # noqa: SLF001
 
 
 def set_program(model: NetModule, program: Program) -> None:
-    vars(model)["_runner"] = Runner(program)
+    model._runner = Runner(program)  # noqa: SLF001
 
 
 def source_of(model: NetModule) -> str:
     """The name of its prototxt, for messages."""
-    return vars(model)["_source"]
+    return model._source  # noqa: SLF001
 
 
 def copy_module(module: nn.Module, memo: dict[int, object]) -> Any:

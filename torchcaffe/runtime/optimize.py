@@ -28,6 +28,8 @@ def optimize(
     """
     if not isinstance(model, NetModule) or isinstance(model, OptimizedModule):
         raise UsageError(f"optimize takes what torchcaffe.load gives, not {type(model).__name__}")
+    if "forward" in vars(model):
+        raise UsageError(f"{source_of(model)}: optimize cannot follow a forward that was replaced")
     return OptimizedModule(copy.deepcopy(model), compile, dtype)
 
 
@@ -44,9 +46,10 @@ class OptimizedModule(NetModule):
         shapes, outputs = model.input_shapes, model.output_names
         super().__init__(program_of(model), shapes, outputs, source_of(model), None)
         self.laps: list[float] | None = None  # if set, each call adds the time after each step
-        self._options = {"compile": compile, "dtype": dtype}
+        self._options: dict[str, Any] = {"compile": compile, "dtype": dtype}
         self.model = model.eval().requires_grad_(False)
         self.training = False
+        vars(self).update(_hooks_of(model))
         self._rewrite(compile, dtype)
 
     def _rewrite(self, compile: bool, dtype: torch.dtype | None) -> None:
@@ -97,14 +100,16 @@ class OptimizedModule(NetModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         del self.steps
         super()._apply(fn, recurse)
-        self._rewrite(**self._options)  # type: ignore[arg-type]
+        self._rewrite(**self._options)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(optimize, **self._options), (self.model,)  # type: ignore[arg-type]
+        return partial(optimize, **self._options), (self.model,), _hooks_of(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "OptimizedModule":
-        return OptimizedModule(copy.deepcopy(self.model, memo), **self._options)  # type: ignore[arg-type]
+        twin = OptimizedModule(copy.deepcopy(self.model, memo), **self._options)
+        vars(twin).update(_hooks_of(self))
+        return twin
 
     def __repr__(self) -> str:
         lines = [self.extra_repr(), *map(repr, self.steps)]
@@ -129,3 +134,9 @@ class OptimizedModule(NetModule):
             f"{self._source}: an optimized copy cannot be {what}; do that with the loaded model, "
             "and optimize it again"
         )
+
+
+def _hooks_of(module: nn.Module) -> dict[str, Any]:
+    """Copies of the tables that hold the hooks around its forward."""
+    tables = vars(module).items()
+    return {name: table.copy() for name, table in tables if name.startswith("_forward_")}

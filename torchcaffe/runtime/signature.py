@@ -14,7 +14,7 @@ _classes: WeakValueDictionary[object, type] = WeakValueDictionary()
 
 
 def with_signature(base: type, input_names: Sequence[str], net: object) -> Any:
-    """The subclass whose forward calls `_run(given, extra, named)`: one for all modules of a net."""
+    """The subclass whose forward calls `_run(given, extra, named)`: one for each net."""
     key = base, tuple(input_names), net
     if (known := _classes.get(key)) is not None:
         return known

@@ -65,6 +65,7 @@ class Unit(nn.Module):
             holder[param.name] = tensor  # type: ignore[assignment]
 
     assumes_finite = False  # for an export whose runtime has its own rules for NaN
+    starts_anew = False  # an export may forget its state
     layer: Layer
     name: str
     site: Site
@@ -193,6 +194,9 @@ class Unit(nn.Module):
         else:
             prepared = caller.prepared(inputs, situation)
         state = () if conditions.exporting else self.carried
+        if conditions.exporting and layer.carries_state and not self.starts_anew:
+            text = f"layer {site.name!r}: an export keeps no state between calls; set expose_hidden"
+            modes.assert_in_graph(~layer.resumes(*bottoms), text)
         if any(needs) and not prepared.is_empty:
             tops, new_state = self._record(prepared, inputs, state, conditions, flaw)
         elif recording:

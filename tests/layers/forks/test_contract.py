@@ -135,6 +135,7 @@ def test_saved_weights_load_with_the_same_prototxt(name, tmp_path):
 
 
 @traced_cases
+@pytest.mark.slow
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
     case = CASES[name]
@@ -152,6 +153,7 @@ def test_compiles_as_one_graph(name):
 @pytest.mark.parametrize(
     "name", [n for n in CASES if CASES[n].phase == "test"] if FULL else ["unpool"]
 )
+@pytest.mark.slow
 def test_onnx_runtime_gives_the_loops_result(name, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

@@ -225,6 +225,7 @@ def test_exports_refuse_layers_that_choose_boxes(tmp_path):
         converters.to_pt2(model, tmp_path / "net.pt2")
 
 
+@pytest.mark.slow
 def test_a_compiled_net_runs_its_proposals_outside_the_graph():
     torch.compiler.reset()
     model = torchcaffe.load(second_stage())

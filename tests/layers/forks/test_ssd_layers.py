@@ -252,6 +252,7 @@ def test_a_detector_runs_on_meta():
 
 
 @pytest.mark.parametrize("outputs", [["n_loc_hwc", "n_priors"], ["loc", "found"]][: 1 + FULL])
+@pytest.mark.slow
 def test_a_detector_pickles_and_compiles(outputs):
     model, x = torchcaffe.load(define(small_ssd()), outputs=outputs), torch.randn(2, 3, 24, 32)
     copy = pickle.loads(pickle.dumps(model))

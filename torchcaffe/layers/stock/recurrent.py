@@ -116,6 +116,9 @@ class _Recurrent(Layer):
         diffs[-len(weights) :] = [rows.T @ ctx.saved[0].flatten(0, 1), *later_diffs]
         return diffs
 
+    def resumes(self, x: Tensor, cont: Tensor, *others: Tensor) -> Tensor:
+        return cont[0].ne(0).any()
+
     def _carried(self, ctx: Context, drive: Tensor) -> list[Tensor]:
         """The last call's final states. As in Caffe, more streams than before start from 0."""
         streams = drive.shape[1]
