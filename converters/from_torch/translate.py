@@ -153,7 +153,8 @@ class Translation:
             raise Inexpressible("Caffe cannot round to a lower precision")
         if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in tree_leaves(args)):
             raise Inexpressible("one of its settings depends on the input's values")
-        rest = list(get_signature_for_torch_op(target)[0].parameters.values())[len(args) :]
+        (signature,) = get_signature_for_torch_op(target) or ()
+        rest = list(signature.parameters.values())[len(args) :]
         result = function(self.draft, *args, *(kwargs.get(a.name, a.default) for a in rest))
         module = self._modules.get(self._path(node))
         if name == "clone" and isinstance(module, nn.Dropout) and module.p < 1:

@@ -26,6 +26,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors", ".caffemodel", ".h5", ".onnx", ".pt2"])
+@pytest.mark.slow
 def test_convert_prints_its_check(run, model, suffix):
     pytest.importorskip({".onnx": "onnxscript", ".safetensors": "safetensors"}.get(suffix, "torch"))
     line = run(f"convert n w -o out{suffix}").splitlines()[-1]
@@ -35,6 +36,7 @@ def test_convert_prints_its_check(run, model, suffix):
     assert sorted(path.name for path in Path().iterdir()) == ["n", f"out{suffix}", "w"]
 
 
+@pytest.mark.slow
 def test_convert_options(run, model):
     assert "not checked" in run("convert n w -o out.pt --no-verify --blob a")
     assert "missing: 'y.weight', 'y.bias'" in run("convert n out.pt -o out.h5", expect=1)
@@ -68,6 +70,7 @@ def caffes_upgrade(tool, source):
 
 @needs_caffe
 @needs_shared
+@pytest.mark.slow
 def test_upgrade_a_net(run):
     source = MODELS / "definitions/bvlc-v0/imagenet_padding_layers.prototxt"
     assert "the net" in run(f"upgrade {source} ours")
@@ -78,6 +81,7 @@ def test_upgrade_a_net(run):
 
 @needs_caffe
 @needs_shared
+@pytest.mark.slow
 def test_upgrade_weights(run):
     source = MODELS / "trained/lenet-v1/lenet_iter_10000"
     assert "the weights" in run(f"upgrade {source} -o ours")
@@ -127,6 +131,7 @@ def test_upgrade_loses_nothing(run, text, message):
 
 
 @needs_dot
+@pytest.mark.slow
 def test_draw_shows_shapes_and_keeps_names_as_text(run):
     name = 'a"]; x [image="/etc/passwd"] <b>&amp; \\N'
     definition = define(inputs(x=(1, 1, 5, 5)), conv("x", "a"), layer("Odd", "a", "b"), fc("a"))
@@ -149,6 +154,7 @@ def test_draw_writes_dot_without_graphviz(run, model, monkeypatch):
     assert "n1 -> n2" in Path("net.dot").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_runs(tmp_path, monkeypatch):
     pytest.importorskip("onnxscript")
     monkeypatch.setattr("sys.argv", ["convert.py", str(tmp_path)])

@@ -30,6 +30,8 @@ from ..support.reference import (
     skip_unless_full,
 )
 
+pytestmark = pytest.mark.slow
+
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 cv2 = pytest.importorskip("cv2")

@@ -46,6 +46,7 @@ def runs_everywhere(path, given):
 
 
 @pytest.mark.parametrize("seed", range(40) if FULL else [26])
+@pytest.mark.slow
 def test_detection_output_in_onnx(seed, tmp_path):
     given, settings = random_detection(seed, ties=seed % 2)
     settings["nms_param"].pop("eta", None)
@@ -60,6 +61,7 @@ def test_detection_output_in_onnx(seed, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["", "--free-size"][: 1 + FULL])
+@pytest.mark.slow
 def test_the_command_exports_a_whole_detector(flags, run, tmp_path):
     prototxt = write(tmp_path, small_ssd())
     weights = write_random_weights(prototxt, tmp_path / "net.caffemodel")
@@ -75,6 +77,7 @@ def test_the_command_exports_a_whole_detector(flags, run, tmp_path):
 
 
 @pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL")
+@pytest.mark.slow
 def test_the_check_sees_a_wrong_nms(monkeypatch, tmp_path):
     survivors = onnx_nms._survivors
     monkeypatch.setattr(onnx_nms, "_survivors", lambda boxes, _, k: survivors(boxes, 0.01, k))
@@ -83,6 +86,7 @@ def test_the_check_sees_a_wrong_nms(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"][: 1 + FULL])
+@pytest.mark.slow
 def test_an_export_may_end_before_nms(suffix, run, tmp_path):
     given, _ = random_detection(2)
     given = {
@@ -120,6 +124,7 @@ def test_refused_exports(export, text, options, words, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_onnx_keeps_a_tiny_eps(tmp_path):
     model = torchcaffe.load(define(inputs(x=(1, 2)), layer("Normalize", settings="norm_param {}")))
     to_onnx(model, tmp_path / "net.onnx")
@@ -130,6 +135,7 @@ def test_onnx_keeps_a_tiny_eps(tmp_path):
 @needs_shared
 @pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL")
 @pytest.mark.parametrize("row", DETECTORS, ids=lambda row: row["name"])
+@pytest.mark.slow
 def test_public_detectors_export(row, scratch, record_property):
     prototxt, weights = model_files(row)
     weights = weights or write_random_weights(prototxt, scratch / "drawn.caffemodel")
@@ -173,6 +179,7 @@ def test_weights_go_round_through_a_state_dict(kind, settings, blobs, declared, 
     assert stored(tmp_path / "out.caffemodel") == stored(weights)
 
 
+@pytest.mark.slow
 def test_the_command_takes_fork_options(run, tmp_path):
     block = "num_output: 1 kernel_size: 1 pad: 2 bias_term: false"
     write(tmp_path, inputs(x=(1, 1, 2, 3)), conv(settings=block), layer("Crop", "y x", "z"))
@@ -182,6 +189,7 @@ def test_the_command_takes_fork_options(run, tmp_path):
     torch.testing.assert_close(torch.export.load(tmp_path / "net.pt2").module()(x), x)
 
 
+@pytest.mark.slow
 def test_to_caffe_keeps_a_forks_fields_or_refuses(tmp_path):
     text = small_ssd() + layer(
         "Pooling", "a", "p", "pooling_param { kernel_size: 2 ceil_mode: false }"

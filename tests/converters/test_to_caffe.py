@@ -18,6 +18,8 @@ from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record, skip_unless_full
 from ..support.torch_models import Calls
 
+pytestmark = pytest.mark.slow
+
 
 class Each(nn.ModuleList):
     """Applies each module or function to the input, so that one conversion covers them all."""

@@ -15,6 +15,8 @@ from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record_all, require_recorded
 from ..support.torch_models import Calls
 
+pytestmark = pytest.mark.slow
+
 NET = (
     inputs(x=(2, 1, 5, 5)),
     conv("x", "features", name="class"),

@@ -14,6 +14,8 @@ from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record_all
 from ..support.torch_models import Calls
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = (2, 3, 8, 8)
 OTHER_SIZES = [(2, 3, 9, 8), (2, 3, 8, 7), (2, 3, 16, 4), (2, 3, 8, 300)]
 

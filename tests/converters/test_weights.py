@@ -99,6 +99,7 @@ def test_duplicate_names(tmp_path):
         from_state_dict(definition, state, tmp_path / "w.h5")
 
 
+@pytest.mark.slow
 def test_a_pt_file_opens_without_torchcaffe(files, tmp_path):
     convert(*files, tmp_path / "w.pt")
     script = """import sys, torch
@@ -198,6 +199,7 @@ def test_an_input_is_never_overwritten(files, tmp_path):
 @needs_caffe
 @needs_shared
 @pytest.mark.parametrize("row", TRAINED, ids=lambda row: row["name"])
+@pytest.mark.slow
 def test_trained_models_come_back_identical_in_real_caffe(row, tmp_path):
     prototxt, weights = model_files(row)
     backs = []

@@ -11,7 +11,7 @@ from ..support.opencv_judge import ask_opencv4
 from ..support.reference import needs_opencv4
 from ..support.ssd_nets import small_ssd, write_random_weights
 
-pytestmark = needs_opencv4
+pytestmark = [needs_opencv4, pytest.mark.slow]
 
 IN_PLACE = [
     inputs(x=(2, 3, 6, 6)),

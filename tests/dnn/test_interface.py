@@ -306,6 +306,7 @@ def test_other_names_are_opencvs():
         assert getattr(dnn, name) == getattr(cv2.dnn, name)
 
 
+@pytest.mark.slow
 def test_nets_run_without_opencv(files):
     code = f"""
 import sys

@@ -14,7 +14,7 @@ from ..support.opencv_judge import ask_opencv4
 from ..support.reference import needs_opencv4
 from .test_against_opencv import assert_alike
 
-pytestmark = needs_opencv4
+pytestmark = [needs_opencv4, pytest.mark.slow]
 
 MAPS, MEANS, ONE = (2, 4, 6, 6), (2, 4, 1, 1), (1, 2, 7, 5)
 STATISTICS = [(4,), (4,), (1,)]

@@ -28,7 +28,7 @@ from ..support.ssd_loops import decoded, overlap
 from ..support.ssd_nets import in_ssd_order, write_random_weights
 
 cv2 = pytest.importorskip("cv2")
-pytestmark = needs_shared
+pytestmark = [needs_shared, pytest.mark.slow]
 
 ROWS = {row["name"]: row for row in model_rows()}
 DETECTORS = [

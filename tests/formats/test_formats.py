@@ -183,6 +183,7 @@ def test_names_of_weights_keep_bytes_that_are_not_utf8(tmp_path, name):
 @needs_caffe
 @pytest.mark.parametrize("diff", [False, True])
 @pytest.mark.parametrize("name", ["w.caffemodel", "w.h5"])
+@pytest.mark.slow
 def test_real_caffe_loads_what_we_save(tmp_path, name, diff):
     prototxt = write(tmp_path, *SAVED, layer("ReLU", "c", "c", name="c/relu"))
     net = filled_net(prototxt)
@@ -194,6 +195,7 @@ def test_real_caffe_loads_what_we_save(tmp_path, name, diff):
 
 @needs_caffe
 @pytest.mark.parametrize("name", ["w.caffemodel", "w.h5"])
+@pytest.mark.slow
 def test_we_load_what_real_caffe_saves_and_save_the_same(tmp_path, name):
     prototxt = write(tmp_path, *SAVED)
     recorded = np.load(record(tmp_path, prototxt=prototxt, save=tmp_path / name))
@@ -299,6 +301,7 @@ def test_signs_and_carriage_returns_are_read_as_in_caffe(tmp_path, settings, val
 
 @needs_caffe
 @pytest.mark.parametrize(("settings", "values"), SPELLINGS.items())
+@pytest.mark.slow
 def test_caffe_reads_those_spellings_so(tmp_path, settings, values):
     tool = CAFFE / "bin/upgrade_net_proto_text"
     subprocess.run(
@@ -386,6 +389,7 @@ OLD_NETS = {
         "bvlc-v1/mnist_siamese_train_test",
     ],
 )
+@pytest.mark.slow
 def test_upgrades_as_caffes_tool_does(tmp_path, source):
     old = (
         write(tmp_path, OLD_NETS[source])
@@ -419,6 +423,7 @@ def test_schema_is_the_specifications():
     assert {(a.full_name.removeprefix("caffe."), b.name, b.number) for a, b in members} == rows
 
 
+@pytest.mark.slow
 def test_the_compiled_schema_is_current(tmp_path):
     pytest.importorskip("grpc_tools")
     environment = {**os.environ, "PYTHON": sys.executable}

@@ -312,6 +312,7 @@ def test_the_commands_take_fork_options(run, tmp_path):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("name", ["ceil_mode", "scale_train", "nvidia", "intel_by_weights"])
+@pytest.mark.slow
 def test_to_caffe_never_drops_a_forks_setting(name, wrapped, tmp_path):
     case, files = CASES[name], (tmp_path / "net.prototxt", tmp_path / "net.caffemodel")
     model = case.build(torchcaffe.load)
