@@ -153,7 +153,7 @@ class Translation:
             raise Inexpressible("Caffe cannot round to a lower precision")
         if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in tree_leaves(args)):
             raise Inexpressible("one of its settings depends on the input's values")
-        (signature,) = get_signature_for_torch_op(target) or ()
+        (signature,) = get_signature_for_torch_op(target) or []
         rest = list(signature.parameters.values())[len(args) :]
         result = function(self.draft, *args, *(kwargs.get(a.name, a.default) for a in rest))
         module = self._modules.get(self._path(node))
