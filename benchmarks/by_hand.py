@@ -35,7 +35,7 @@ class ByHand(torch.fx.GraphModule):
         graph.output({name: values[slot] for name, slot in outputs})
         super().__init__(modules, graph)
         self.loss_weights = model.loss_weights
-        self.to(next(model.parameters()).device).train(model.training)
+        self.to(next(model.parameters(), torch.empty(0)).device).train(model.training)
 
 
 def training_step(model, data, label):

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import torchcaffe
 from torchcaffe.core.devices import gpu_or_cpu, time_when_idle
+from torchcaffe.data.opening import FEEDS
 from torchcaffe.errors import warn
-from torchcaffe.layers.stock.sources import DataStandIn
 from torchcaffe.log import logger
 
 TRAIN = 0
@@ -70,7 +70,7 @@ def set_random_seed(seed: int) -> None:
 
 
 def layer_type_list() -> list[str]:
-    return sorted({*torchcaffe.layer_types(), *DataStandIn.TYPES})
+    return sorted({*torchcaffe.layer_types(), *FEEDS, "Python"})
 
 
 def init_log(level: int = 0, stderr: bool = True) -> None:

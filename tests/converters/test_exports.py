@@ -127,6 +127,17 @@ def test_cases_match_caffe(name, tmp_path):
         )
 
 
+def test_onnx_has_bare_pooling_with_a_mask_and_in_three_axes(tmp_path):
+    net = define(
+        inputs(x=(1, 2, 4, 4), clip=(1, 2, 4, 4, 4)),
+        layer("Pooling", "x", "y mask", "pooling_param { kernel_size: 2 stride: 2 }"),
+        layer("NdPooling", "clip", "z", "pooling_param { kernel_shape { dim: [2, 2, 2] } }"),
+    )
+    to_onnx(torchcaffe.load(net), tmp_path / "net.onnx")
+    kinds = {node.op_type for node in onnx.load(tmp_path / "net.onnx").graph.node}
+    assert kinds & {"MaxPool", "IsNaN", "IsInf"} == {"MaxPool"}
+
+
 def test_onnx_has_caffes_names_and_free_sizes(tmp_path):
     model = torchcaffe.load(CNN).train()
     check = to_onnx(model, tmp_path / "net.onnx", free_size=True)

@@ -306,3 +306,11 @@ def test_an_export_refuses_to_go_on_with_a_sequence():
     torch.testing.assert_close(exported(x, start), model(x, start))
     with pytest.raises(RuntimeError, match="layer 'y'.*expose_hidden"):
         exported(x, start + 1)
+
+
+@torch.no_grad()
+def test_no_result_of_a_relu_is_minus_zero():
+    parts = [layer("ReLU", "x", "a"), layer("ReLU", "a", "b")]
+    parts += [layer("Power", "b", "y", "power_param { power: -1 }"), layer("ReLU", "x", "z")]
+    results = load(define(inputs(x=(2,)), *parts))(torch.tensor([-1.0, 0]))
+    assert results["y"].tolist() == [torch.inf] * 2 and not results["z"].signbit().any()

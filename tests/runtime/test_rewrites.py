@@ -116,8 +116,8 @@ def test_the_later_of_two_convolutions_takes_their_sum(kernels, device):
 def test_max_pooling_trusts_finite_values(device):
     pooling = layer("Pooling", settings="pooling_param { kernel_size: 3 stride: 2 pad: 1 }")
     check([pooling], ["Pooling"], device)
-    (step,) = program_of(torchcaffe.optimize(drawn(X, pooling))).steps
-    assert step.trusted
+    parts = [inputs(raw=(2, 4, 7, 6)), conv("raw", "x", SAME), relu("x"), pooling]
+    assert program_of(torchcaffe.optimize(drawn(*parts))).steps[-1].trusted
 
 
 def test_values_are_measured_only_now_and_then():

@@ -27,7 +27,10 @@ _COMMANDS = {
     "inspect": (".inspect", "list a net's layers, shapes, parameters and FLOPs, and its problems"),
     "predict": (".predict", "run a model on images or .npy arrays"),
     "convert": ("..converters.commands.convert", "convert a model or a mean file, and check it"),
-    "upgrade": ("..converters.commands.upgrade", "rewrite an old net, solver or caffemodel"),
+    "upgrade": (
+        "..converters.commands.upgrade",
+        "update an old prototxt, caffemodel or pickle",
+    ),
     "draw": ("..converters.commands.draw", "draw a net with its shapes"),
 }
 _COMPUTING = ("train", "test", "time", "extract_features", "predict")

@@ -13,7 +13,7 @@ from .memory_layer import MemoryData
 from .record_layers import Data, ImageData
 from .window_layer import WindowData
 
-_FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
+FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
     kind.__name__: kind for kind in (Data, HDF5Data, ImageData, MemoryData, WindowData)
 }
 
@@ -23,11 +23,11 @@ def open_layer(spec: Message, reader: Reader, replaced: Collection[str]) -> Laye
     registered = find_layer_type(spec.type)
     if registered is HDF5OutputStandIn:
         return HDF5Output(spec, reader.inputs)
-    if registered or spec.type not in _FEEDS or spec.bottom:
+    if registered or spec.type not in FEEDS or spec.bottom:
         return None
     missing = [top for top in spec.top if top not in replaced]
     if len(missing) == len(spec.top):
-        return _FEEDS[spec.type](spec, reader)
+        return FEEDS[spec.type](spec, reader)
     if missing:
         raise UsageError(f"input_shapes replaces a data layer whole; also give {quoted(missing)}")
     return None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from ..core.shapes import Shape, check_blob_shape, count, show
+from ..data.opening import FEEDS
 from ..errors import (
     CaffeError,
     DefinitionError,
@@ -235,7 +236,7 @@ class _Builder:
 def _layer_class(message: Message) -> type[Layer]:
     if kind := find_variant(message) or find_layer_type(message.type):
         return kind
-    if message.type in DataStandIn.TYPES and not message.bottom:
+    if (message.type in FEEDS or message.type == "Python") and not message.bottom:
         return DataStandIn
     if not message.type:
         raise DefinitionError("the layer has no type")
@@ -244,7 +245,7 @@ def _layer_class(message: Message) -> type[Layer]:
     if message.type in REFUSALS:
         reason = REFUSALS[message.type]
         raise UnsupportedError(f"layer type {message.type!r} is not supported: {reason}")
-    hint = did_you_mean(message.type, [*layer_types(), *set(DataStandIn.TYPES) - {message.type}])
+    hint = did_you_mean(message.type, [*layer_types(), *{*FEEDS, "Python"} - {message.type}])
     raise UnsupportedError(f"layer type {message.type!r} is not supported{hint}")
 
 

@@ -14,6 +14,7 @@ from .onednn import Kernel
 
 # In channels_last, each call lays the weights out anew. That pays unless they dwarf the input.
 _MOST_WEIGHTS_PER_VALUE = 16
+_by_im2col = torch._C._nn.thnn_conv2d  # type: ignore[attr-defined]
 
 
 class Sliding(NamedTuple):
@@ -65,14 +66,12 @@ def quickest(x: Tensor, weight: Tensor, how: Sliding) -> Kernel | None:
         return None
     stride, pad, dilation, groups, transposed = how
     size, work = tuple(weight.shape[2:]), how.work(weight.shape, x.shape)
-    is_dense = groups == 1 and dilation == (1, 1) and not transposed
-    if is_dense and work < onednn.LEAST_WORK:
-        if x.shape[0] == 1 and size == x.shape[2:] and pad == (0, 0):
+    if _is_small(x, weight, how):
+        if _is_one_window(x, weight, how):
             return _one_window
-        by_im2col = torch._C._nn.thnn_conv2d  # type: ignore[attr-defined]
-        return lambda _, x, weight, bias=None: by_im2col(x, weight, size, bias, stride, pad)
+        return lambda _, x, weight, bias=None: _by_im2col(x, weight, size, bias, stride, pad)
     in_onednn = not transposed and onednn.serves(weight, work * count(stride))
-    if in_onednn and is_dense and size == (1, 1) and pad == (0, 0):
+    if in_onednn and groups == 1 and size == (1, 1) and pad == (0, 0):
         return lambda _, x, weight, bias=None: _each_pixel(x, weight, bias, stride)
     layout = _best_layout(x, weight)
     if in_onednn:  # left to choose, torch passes oneDNN over for a single small picture
@@ -84,13 +83,26 @@ def quickest(x: Tensor, weight: Tensor, how: Sliding) -> Kernel | None:
 
 def with_fixed_weights(x: Tensor, weight: Tensor, bias: Tensor, how: Sliding) -> Kernel:
     """A kernel of the bottom alone."""
-    kernel = quickest(x, weight, how)
+    kernel, size, (stride, pad, *_) = quickest(x, weight, how), tuple(weight.shape[2:]), how
     if kernel is None:
         return lambda _, x, *unused: convolve(x, weight, bias, how)
-    if kernel is _one_window:
+    if not _is_small(x, weight, how):
+        return lambda ctx, x, *unused: kernel(ctx, x, weight, bias)
+    if _is_one_window(x, weight, how):
         rows = weight.flatten(1)
         return lambda _, x, *unused: bias.addmv(rows, x.flatten()).view(1, -1, 1, 1)
-    return lambda ctx, x, *unused: kernel(ctx, x, weight, bias)
+    return lambda _, x, *unused: _by_im2col(x, weight, size, bias, stride, pad)
+
+
+def _is_small(x: Tensor, weight: Tensor, how: Sliding) -> bool:
+    """Whether Caffe's own way, im2col and a product, is the quickest."""
+    is_dense = how.groups == 1 and how.dilation == (1, 1) and not how.transposed
+    return is_dense and how.work(weight.shape, x.shape) < onednn.LEAST_WORK
+
+
+def _is_one_window(x: Tensor, weight: Tensor, how: Sliding) -> bool:
+    fills = x.shape[0] == 1 and weight.shape[2:] == x.shape[2:] and how.pad == (0, 0)
+    return fills and weight.shape[2:] != (1, 1)
 
 
 def _one_window(_: object, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -9,16 +9,21 @@ from torch import Tensor
 from .onednn import Kernel
 
 
-def rectifier(like: Tensor, slope: float, in_place: bool, finite: bool) -> Kernel:
+def rectifier(like: Tensor, slope: float, in_place: bool, finite: bool, any_zero: bool) -> Kernel:
     """Caffe's ReLU. It multiplies even by a slope of 0, so -inf gives NaN. It never gives -0."""
     if finite and not slope:
         relu = torch.relu_ if in_place else torch.relu
         return lambda _, x: relu(x)
     leaky: Callable[..., Tensor] = F.leaky_relu_ if in_place else torch._C._nn.leaky_relu
-    if slope:
+    if slope or any_zero:
         return lambda _, x: leaky(x, slope)
     zero = like.new_zeros(())  # a Python number would be made into a tensor on each call
     return lambda _, x: leaky(x, 0.0).add_(zero)
+
+
+def fixed_prelu(x: Tensor, slope: Tensor) -> Kernel:
+    aligned = slope.reshape(1, -1, *[1] * (x.dim() - 2))
+    return lambda _, x, unused: torch._prelu_kernel(x, aligned)
 
 
 def dropout(ratio: float, save: Callable[..., None]) -> Kernel:

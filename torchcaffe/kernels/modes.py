@@ -34,10 +34,6 @@ def is_observed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._autograd._profiler_enabled()
 
 
-def may_be_autocasting() -> bool:
-    return torch._C._is_any_autocast_enabled()
-
-
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
@@ -86,3 +82,21 @@ def leave_the_compiler() -> None:
     """Break the graph. Within a transform, the compiler then runs all of that eagerly."""
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break("torchcaffe: a transform of a Caffe model cannot be compiled")
+
+
+def is_undisturbed() -> bool:
+    """Whether nothing records, traces, transforms, watches or casts. Each call of a net asks."""
+    core, hooks = torch._C, nn.modules.module
+    return not (
+        torch.compiler.is_compiling()
+        or core.is_grad_enabled()
+        or core._is_tracing()
+        or core._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or core._len_torch_dispatch_stack()
+        or core._autograd._profiler_enabled()
+        or core._is_any_autocast_enabled()
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or not core._get_mkldnn_enabled()
+    )

@@ -29,7 +29,7 @@ def hopeful_maxima(
 
     def values(ctx: object, x: Tensor) -> Tensor:
         y = torch.max_pool2d(x, *settings)
-        return y if y.amin().item() > lowest else exact(ctx, x)
+        return y if (y.min() if y.is_contiguous() else y.amin()).item() > lowest else exact(ctx, x)
 
     def values_and_indices(ctx: object, x: Tensor) -> Tensor:
         y, index = torch.ops.aten.max_pool2d_with_indices.default(x, *settings)

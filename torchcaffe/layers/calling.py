@@ -10,17 +10,16 @@ from ..core.shapes import Shape, check_blob_shape, count, show
 from ..errors import ShapeError
 from ..kernels.modes import is_plain
 from .base import Layer
-from .context import Context
+from .context import NO_LEEWAY, Context, Leeway
 from .helpers import as_tuple
 
 
 class Situation(NamedTuple):
-    """What a call depends on, besides its inputs. The first four are as in a Context."""
+    """What a call depends on, besides its inputs. The first three are as in a Context."""
 
     training: bool
     needs: tuple[bool, ...]
-    spare: tuple[int, ...] = ()
-    finite: bool = False
+    leeway: Leeway = NO_LEEWAY
     tuned: bool = True  # the layer may choose a kernel
 
 
@@ -35,8 +34,8 @@ class Prepared(NamedTuple):
     is_empty: bool = False  # no top has any values, so nothing is computed
 
     def context(self) -> Context:
-        training, needs, spare, finite, _ = self.situation
-        return Context(training, needs, self.shapes, spare, finite)
+        training, needs, leeway, _ = self.situation
+        return Context(training, needs, self.shapes, leeway)
 
     def forward(
         self, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()

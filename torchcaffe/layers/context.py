@@ -1,7 +1,7 @@
 """What a layer may know of the call that it is in."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -28,6 +28,18 @@ _NO_INPUTS: Any = _Undeclared("inputs")
 _NO_TOPS: Any = _Undeclared("tops")
 
 
+class Leeway(NamedTuple):
+    """The liberties that a layer may take in one call."""
+
+    spare: tuple[int, ...] = ()  # bottoms that nothing else sees, which a kernel may overwrite
+    finite: bool = False  # it may assume that no value is or becomes NaN or infinite
+    any_zero: bool = False  # no reader of its tops can tell -0 from 0
+    fixed_params: bool = False  # the learned ones never change, so a kernel may keep them
+
+
+NO_LEEWAY = Leeway()
+
+
 class Context:
     """One call of a layer. A layer's inputs are its bottoms, then its parameters."""
 
@@ -43,14 +55,12 @@ class Context:
         training: bool,
         needs: Sequence[bool],
         shapes: Sequence[Shape],
-        spare: Sequence[int] = (),
-        finite: bool = False,
+        leeway: Leeway = NO_LEEWAY,
     ) -> None:
         self.training = training
         self.needs = needs  # for each input, whether backward must give its diff
         self.shapes = shapes  # of the inputs
-        self.spare = spare  # bottoms that nothing else sees, so that a kernel may overwrite them
-        self.finite = finite  # the layer may assume that no value is or becomes NaN or infinite
+        self.spare, self.finite, self.any_zero, self.fixed_params = leeway
 
     def save(self, *tensors: Tensor, constant: bool = False) -> None:
         """Keep private values for backward. Whatever overwrites a blob leaves these alone.

@@ -62,8 +62,8 @@ class LayerModule(Unit):
 class _BatchNorm(LayerModule):
     """The loop that freezes BatchNorm finds it. It has no stock attribute, so no tool can miss."""
 
-    _version = nn.Module._version
-    _load_from_state_dict = nn.Module._load_from_state_dict
+    _version = nn.Module._version  # noqa: SLF001
+    _load_from_state_dict = nn.Module._load_from_state_dict  # noqa: SLF001
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -52,6 +52,12 @@ class CaffeModule(NetModule):
         super().__setstate__(state)
         self._adopt_layers()
 
+    def __copy__(self) -> "CaffeModule":
+        """Not through `__reduce__`, which would take the shared layers over."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce_model
 

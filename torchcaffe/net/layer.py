@@ -16,6 +16,7 @@ from ..graph.backward import BackwardPlan
 from ..kernels.modes import is_observed
 from ..layers import Context, Source
 from ..layers.calling import Caller, Prepared, Situation
+from ..layers.context import Leeway
 from ..layers.helpers import as_tuple
 
 
@@ -190,7 +191,7 @@ class NetLayer:
             inputs = self._narrowed(inputs)
         prepared, tuned = self._prepared, not is_observed()
         if prepared is None or self._prepared_for != (spare, tuned):
-            situation = Situation(self._training, self._needs, spare, False, tuned)
+            situation = Situation(self._training, self._needs, Leeway(spare), tuned)
             self._prepared = prepared = self._caller.prepared(inputs, situation)
             self._prepared_for = spare, tuned
         results, ctx = prepared.forward(inputs, self._state)

@@ -25,22 +25,18 @@ PLAIN = Conditions()  # nothing is recorded, watched or cast
 
 
 def conditions_for(inputs: Sequence[Tensor]) -> Conditions:
-    transforming = modes.is_transforming()
+    if modes.is_undisturbed():
+        return PLAIN
+    transforming, casting = modes.is_transforming(), _autocast(inputs)
     if transforming:  # the compiler would take every layer's inputs for constants
         modes.leave_the_compiler()
     elif modes.is_tracing():
         exporting = modes.is_exporting()
         recording = torch.is_grad_enabled() and not exporting
-        return Conditions(recording, False, True, exporting, False, True, *_autocast(inputs))
-    recording = torch.is_grad_enabled()
+        return Conditions(recording, False, True, exporting, False, True, *casting)
     tuned = not (transforming or modes.is_observed()) and onednn.is_enabled()
-    hooked, may_cast = modes.has_global_hooks(), modes.may_be_autocasting()
-    if tuned and not (recording or hooked or may_cast):
-        return PLAIN
-    casting = _autocast(inputs) if may_cast else (False, None)
-    return Conditions(
-        recording or transforming, transforming, False, False, tuned, hooked, *casting
-    )
+    recording, hooked = torch.is_grad_enabled() or transforming, modes.has_global_hooks()
+    return Conditions(recording, transforming, False, False, tuned, hooked, *casting)
 
 
 def _autocast(inputs: Sequence[Tensor]) -> tuple[bool, torch.dtype | None]:

@@ -1,12 +1,13 @@
 """The loop that runs a Program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..layers.context import Leeway
 from ..layers.helpers import as_tuple, copied
 from .conditions import PLAIN, Conditions
 from .gauges import is_small, size_of
@@ -18,7 +19,7 @@ from .unit import Unit, is_unwatched
 Children = Mapping[str, nn.Module | None]
 
 
-class _Trail(NamedTuple):
+class Trail(NamedTuple):
     """How the last plain call ran, up to its first step that cannot simply be repeated."""
 
     signature: object
@@ -33,7 +34,7 @@ class Runner:
         self.program = program = program.renumbered()
         self._freed = program.last_uses()
         self._blanks = [None] * (program.value_count() - len(program.inputs))
-        self._no_trail = self._trail = _Trail(None, [None] * len(program.steps), frozenset())
+        self._no_trail = self._trail = Trail(None, [None] * len(program.steps), frozenset())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.program,)
@@ -41,15 +42,17 @@ class Runner:
     def forget(self) -> None:
         self._trail = self._no_trail
 
-    def has_seen(self, inputs: Sequence[Any]) -> bool:
-        """Whether its last plain call had such inputs."""
-        return _signature(inputs) == self._trail.signature
+    def trail_for(self, inputs: Sequence[Any]) -> Trail | None:
+        """That of its last plain call, if that had such inputs."""
+        trail = self._trail
+        return trail if _signature(inputs) == trail.signature else None
 
     def run(
         self,
         children: Children,
         inputs: Sequence[Tensor],
         conditions: Conditions,
+        trail: Trail | None = None,
         laps: list[float] | None = None,
         sizes: list[Tensor] | None = None,
     ) -> list[Tensor]:
@@ -59,10 +62,9 @@ class Runner:
         trusts every step that it may, and adds the measures to `sizes`.
         """
         values: list[Any] = [*inputs, *self._blanks]
-        signature, trail, walk = None, self._no_trail, None
-        if conditions is PLAIN:
-            signature, last = _signature(inputs), self._trail
-            trail = last if signature == last.signature else trail
+        if trail is None:
+            trail = (conditions is PLAIN and self.trail_for(inputs)) or self._no_trail
+        walk = None
         for step, freed, repeat in zip(self.program.steps, self._freed, trail.repeats, strict=True):
             if walk is not None or repeat is None or not repeat(children, values):
                 if walk is None:
@@ -73,12 +75,11 @@ class Runner:
             if laps is not None:
                 laps.append(perf_counter())
 
-        outputs = [values[value] for value in self.program.outputs]
         if walk is None:
-            return _handed_over(outputs, self.program.outputs, set(trail.owned), conditions)
-        if signature is not None:
-            self._remember(signature, walk)
-        outputs = _handed_over(outputs, self.program.outputs, walk.owned, conditions)
+            return _handed_over(values, self.program.outputs, trail.owned, conditions)
+        if conditions is PLAIN:
+            self._remember(_signature(inputs), walk)
+        outputs = _handed_over(values, self.program.outputs, walk.owned, conditions)
         if walk.probes:
             return deliver(outputs, walk.probes, [values[value] for value in walk.probed])
         return outputs
@@ -87,7 +88,7 @@ class Runner:
         if walk.is_whole:
             repeats = [*walk.repeats, *self._no_trail.repeats[len(walk.repeats) :]]
             owned = walk.owned if walk.owned_at_break is None else walk.owned_at_break
-            self._trail = _Trail(signature, repeats, frozenset(owned))
+            self._trail = Trail(signature, repeats, frozenset(owned))
         elif walk.repeats:  # the trail could be longer
             self.forget()
 
@@ -127,8 +128,9 @@ class _Walk:
         repeat, is_new = None, False
         if step.unit is not None or (not conditions.hooked and is_unwatched(module)):
             assert isinstance(module, Unit)
-            finite, spare = step.trusted and self._all_small, self._spare(step, freed)
-            tops, prepared = module.run(bottoms, conditions, spare, finite, flaw)
+            finite, is_fixed = step.trusted and self._all_small, step.unit is not None
+            leeway = Leeway(self._spare(step, freed), finite, step.any_zero, is_fixed)
+            tops, prepared = module.run(bottoms, conditions, leeway, flaw)
             is_new = module.layer.makes_new_top
             if self.owned_at_break is None and prepared is not None and self._all_small:
                 repeat = repeat_of(step, module, prepared, freed)
@@ -181,12 +183,12 @@ def _signature(inputs: Sequence[Any]) -> object:
 
 
 def _handed_over(
-    outputs: list[Tensor], numbers: Sequence[int], owned: set[int], conditions: Conditions
+    values: list[Any], outputs: Sequence[int], owned: Container[int], conditions: Conditions
 ) -> list[Tensor]:
     if conditions.exporting:
-        return outputs
+        return [values[value] for value in outputs]
     results = []
-    for y, value in zip(outputs, numbers, strict=True):
-        results.append(y.contiguous() if value in owned else copied(y))
-        owned.discard(value)
+    for index, value in enumerate(outputs):
+        is_own = value in owned and outputs.index(value) == index
+        results.append(values[value].contiguous() if is_own else copied(values[value]))
     return results

@@ -1,11 +1,12 @@
 """Turns a graph, whose blobs change in place, into a Program, whose values do not."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
 from ..graph import Graph, GraphBlob, Node
+from ..kernels.onednn import Rectifier
 from .overwrites import LateReads, overwritten_view
 from .program import Overwrite, Program, Step
 from .unit import NetState
@@ -47,7 +48,22 @@ def lower(graph: Graph, keys: Mapping[Node, str], net_state: NetState) -> Progra
                 )
     for node, overwrite in late_reads.found():
         steps[node] = replace(steps[node], overwrite=overwrite)
-    return Program(tuple(steps.values()), inputs, tuple(values[blob] for blob in graph.outputs))
+    outputs = tuple(values[blob] for blob in graph.outputs)
+    return Program(_with_any_zeros(steps, outputs), inputs, outputs)
+
+
+def _with_any_zeros(steps: Mapping[object, Step], outputs: Sequence[int]) -> tuple[Step, ...]:
+    """Marks the ReLUs that need no second pass to turn -0 into 0, as only such layers read them."""
+    telling, marked = set(outputs), []
+    for node, step in reversed(list(steps.items())):
+        layer = node.layer if isinstance(node, Node) else None
+        rectifies = layer is not None and layer.as_rectifier() == Rectifier()
+        marked.append(
+            replace(step, any_zero=True) if rectifies and step.tops[0] not in telling else step
+        )
+        if not (rectifies or (layer is not None and layer.as_product())):
+            telling.update(step.bottoms)
+    return tuple(reversed(marked))
 
 
 def _stopped_bottoms(graph: Graph) -> dict[Node, tuple[int, ...]]:

@@ -13,8 +13,9 @@ from ..core.blob import to_tensor
 from ..core.precision import is_autocasting
 from ..core.shapes import Shape
 from ..errors import UsageError, quoted
+from ..kernels.modes import is_undisturbed
 from .conditions import PLAIN, Conditions, conditions_for
-from .loop import Runner
+from .loop import Runner, Trail
 from .program import Program
 from .signature import with_signature
 
@@ -41,16 +42,20 @@ class NetModule(nn.Module):
         return copy_module(self, memo)
 
     def _run(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> Any:
-        is_familiar = not (extra or named or torch.compiler.is_compiling())
-        if not (is_familiar and self._runner.has_seen(given)):
-            given = self._bind(given, extra, named)
-        outputs = self._compute(given, conditions_for(given))
+        # Inputs like those of the last plain call need no checks.
+        if not (extra or named) and is_undisturbed() and (trail := self._runner.trail_for(given)):
+            outputs = self._compute(given, PLAIN, trail)
+        else:
+            inputs = self._bind(given, extra, named)
+            outputs = self._compute(inputs, conditions_for(inputs))
         if len(outputs) == 1:
             return outputs[0]
         return dict(zip(self.output_names, outputs, strict=True))
 
-    def _compute(self, inputs: Sequence[Tensor], conditions: Conditions = PLAIN) -> list[Tensor]:
-        return self._runner.run(self._modules, inputs, conditions)
+    def _compute(
+        self, inputs: Sequence[Tensor], conditions: Conditions, trail: Trail | None = None
+    ) -> list[Tensor]:
+        return self._runner.run(self._modules, inputs, conditions, trail)
 
     def _reference(self) -> Tensor | None:
         """A tensor with the type and the device that inputs must have."""

@@ -13,6 +13,7 @@ from ..core.precision import NARROW_TYPES, without_autocast
 from ..errors import UsageError
 from .compiled import Compiler
 from .conditions import PLAIN, Conditions, conditions_for
+from .loop import Trail
 from .net_module import NetModule, program_of, set_program, source_of
 from .passes import rewritten
 from .unit import is_unwatched
@@ -34,6 +35,12 @@ def optimize(
 
 
 optimize.__module__ = "torchcaffe"  # where pickles find it
+
+# What an unpickled copy gets again from its model. Hooks and the user's attributes are kept.
+_DERIVED = (
+    *("_modules", "_runner", "_sizes", "_source", "_options", "_like", "_narrow", "_children"),
+    *("_compiler", "_is_stale", "step_names", "laps"),
+)
 
 
 class OptimizedModule(NetModule):
@@ -73,13 +80,18 @@ class OptimizedModule(NetModule):
         )
         self.step_names = [getattr(children[step.key], "name", step.key) for step in program.steps]
         self._compiler = Compiler(program, self._source, like) if compile else None
+        self._is_stale = False
 
     def _reference(self) -> Tensor:
         return self._like
 
-    def _compute(self, inputs: Sequence[Tensor], conditions: Conditions = PLAIN) -> list[Tensor]:
+    def _compute(
+        self, inputs: Sequence[Tensor], conditions: Conditions, trail: Trail | None = None
+    ) -> list[Tensor]:
+        if self._is_stale:
+            self._rewrite(**self._options)
         if conditions is PLAIN and self._narrow is None and self._compiler is None:
-            return self._runner.run(self._children, inputs, PLAIN, self.laps)
+            return self._runner.run(self._children, inputs, PLAIN, trail, self.laps)
         if conditions.exporting:
             raise UsageError(f"{self._source}: export the loaded model, not its optimized copy")
         if conditions.transforming:
@@ -94,7 +106,7 @@ class OptimizedModule(NetModule):
             if self._compiler is not None and conditions.tuned:
                 outputs = self._compiler.run(self._children, inputs, conditions)
             if outputs is None:
-                outputs = self._runner.run(self._children, inputs, conditions, self.laps)
+                outputs = self._runner.run(self._children, inputs, conditions, None, self.laps)
         return [y.to(like.dtype) if y.dtype in NARROW_TYPES else y for y in outputs]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -104,7 +116,14 @@ class OptimizedModule(NetModule):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(optimize, **self._options), (self.model,), _hooks_of(self)
+        state = {k: x for k, x in nn.Module.__getstate__(self).items() if k not in _DERIVED}
+        return partial(optimize, **self._options), (self.model,), {**state, "model": self.model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch.save's format before zip fills tensors last, so the first call rewrites again.
+        super().__setstate__({key: x for key, x in state.items() if key != "model"})
+        if "model" in state:
+            self.model, self._is_stale = state["model"], True
 
     def __deepcopy__(self, memo: dict[int, object]) -> "OptimizedModule":
         twin = OptimizedModule(copy.deepcopy(self.model, memo), **self._options)

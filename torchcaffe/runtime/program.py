@@ -28,6 +28,7 @@ class Step:
     overwrite: Overwrite | None = None
     gauged: tuple[int, ...] = ()  # values to measure first; see passes/bounds.py
     trusted: bool = False  # while all that were measured are small, it cannot overflow
+    any_zero: bool = False  # as in a layer's Leeway
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Program:
                 s.overwrite and s.overwrite._replace(finals=numbers(s.overwrite.finals)),
                 numbers(s.gauged),
                 s.trusted,
+                s.any_zero,
             )
             for s in self.steps
         ]

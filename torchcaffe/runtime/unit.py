@@ -13,6 +13,7 @@ from ..errors import CaffeError, ShapeError, UsageError
 from ..kernels import modes
 from ..layers import Layer, Source
 from ..layers.calling import Caller, Prepared, Situation
+from ..layers.context import Leeway
 from ..layers.function import Call, Notice, TransformableFunction, function_for, warn_of_flaw
 from ..layers.helpers import largest_of
 from .conditions import Conditions, conditions_for
@@ -80,7 +81,7 @@ class Unit(nn.Module):
 
     def forward(self, *bottoms: Tensor, flaw: Flaw | None = None) -> Tensor | tuple[Tensor, ...]:
         conditions = conditions_for(bottoms)
-        tops, _ = self.run(bottoms, conditions, finite=self.assumes_finite, flaw=flaw)
+        tops, _ = self.run(bottoms, conditions, Leeway(finite=self.assumes_finite), flaw)
         tops = tops if conditions.tracing else tuple(top.contiguous() for top in tops)
         return tops[0] if len(tops) == 1 else tops
 
@@ -88,19 +89,15 @@ class Unit(nn.Module):
         self,
         bottoms: Sequence[Tensor],
         conditions: Conditions,
-        spare: tuple[int, ...] = (),
-        finite: bool = False,
-        flaw: Flaw | None = None,
+        leeway: Leeway,
+        flaw: Flaw | None,
     ) -> tuple[tuple[Tensor, ...], Prepared | None]:
-        """The tops, in any layout; and what gave them, if calling its kernel is all there is to do.
-
-        The bottoms at the `spare` positions may be overwritten.
-        """
+        """The tops, in any layout; and what gave them, if calling its kernel is all it takes."""
         try:
             if not conditions.autocasting:
-                return self._run(bottoms, conditions, spare, finite, flaw)
+                return self._run(bottoms, conditions, leeway, flaw)
             with torch.autocast(bottoms[0].device.type if bottoms else "cpu", enabled=False):
-                return self._run(bottoms, conditions, spare, finite, flaw)
+                return self._run(bottoms, conditions, leeway, flaw)
         except CaffeError as error:
             raise self.named(error) from None
         except RuntimeError as error:
@@ -163,8 +160,7 @@ class Unit(nn.Module):
         self,
         bottoms: Sequence[Tensor],
         conditions: Conditions,
-        spare: tuple[int, ...],
-        finite: bool,
+        leeway: Leeway,
         flaw: Flaw | None,
     ) -> tuple[tuple[Tensor, ...], Prepared | None]:
         layer, site = self.layer, self.site
@@ -187,7 +183,7 @@ class Unit(nn.Module):
         recording = conditions.recording and not is_view
         needs = self._needs(inputs, conditions) if recording else (False,) * len(inputs)
 
-        situation = Situation(training, needs, spare, finite, conditions.tuned and not is_view)
+        situation = Situation(training, needs, leeway, conditions.tuned and not is_view)
         caller = self._frozen_caller if self._is_frozen() else self._caller
         if conditions.tracing:
             prepared = caller.for_tracing(inputs, situation, checked=not conditions.exporting)

@@ -43,7 +43,9 @@ class ReLU(_ReadsBottom):
         return x.relu() if ctx.finite else F.leaky_relu(x, 0.0) + 0
 
     def kernel(self, ctx: Context, x: Tensor) -> Kernel:
-        return elementwise.rectifier(x, self.negative_slope, bool(ctx.spare), ctx.finite)
+        return elementwise.rectifier(
+            x, self.negative_slope, bool(ctx.spare), ctx.finite, ctx.any_zero
+        )
 
     def as_rectifier(self) -> Rectifier:
         return Rectifier(self.negative_slope)
@@ -97,6 +99,10 @@ class PReLU(Layer):
 
     def forward(self, ctx: Context, x: Tensor, slope: Tensor) -> Tensor:
         return F.prelu(x, slope)
+
+    def kernel(self, ctx: Context, x: Tensor, slope: Tensor) -> Kernel | None:
+        is_simple = ctx.fixed_params and x.dtype == slope.dtype
+        return elementwise.fixed_prelu(x, slope) if is_simple else None
 
     def top_bound(self, largest: float, slope: Tensor) -> float:
         return largest * (1 + largest_of(slope))

@@ -60,7 +60,7 @@ class Pooling(Layer):
             y, index = pool_forward(ctx, self.pool, x, self.window)
             ctx.save(*index)
             return y
-        y, mask = pool.max_with_index(x, self.window)
+        y, mask = pool.max_with_index(x, self.window, ctx.finite)
         return y, mask.to(y.dtype)
 
     def backward(self, ctx: Context, g: Tensor, *mask_diff: Tensor) -> Tensor:

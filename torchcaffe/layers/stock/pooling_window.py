@@ -75,9 +75,9 @@ def max_values(x: Tensor, window: Window | None) -> Tensor:
     return F.max_pool2d(window.padded(x, lowest(x)), window.kernel, window.stride)
 
 
-def max_with_index(x: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
+def max_with_index(x: Tensor, window: Window | None, finite: bool = False) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and the position of the first one; -1 if nothing beats -FLT_MAX."""
-    y, index = _max_with_index(without_nan(x), window)
+    y, index = _max_with_index(x if finite else without_nan(x), window)
     return y, index.masked_fill(y == lowest(y), -1)
 
 

@@ -54,8 +54,6 @@ class DummyData(Source):
 class DataStandIn(Source):
     """Takes the place of a data layer. Its tops become inputs, and its source stays closed."""
 
-    TYPES = ("Data", "HDF5Data", "ImageData", "MemoryData", "Python", "WindowData")
-
     def __init__(self, spec: Message) -> None:
         memory = spec.memory_data_param
         shape = (memory.batch_size, memory.channels, memory.height, memory.width)

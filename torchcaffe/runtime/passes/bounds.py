@@ -9,24 +9,29 @@ from dataclasses import replace
 
 from ..gauges import SAFE, SMALL
 from ..program import Program, Step
+from .products import FusedProduct
 
 
 def trust_bounded_steps(program: Program) -> Program:
     bounds, steps = dict.fromkeys(program.inputs, math.inf), []
-    trusting = [i for i, s in enumerate(program.steps) if s.unit and s.unit.layer.trusts_finite]
-    last = trusting[-1] if trusting else -1
-    for step in program.steps[: last + 1]:
+    for step in program.steps:
         bound = _bound(step, bounds)
         if step.unit is not None and step.unit.layer.trusts_finite:
             gauged: tuple[int, ...] = ()
-            if bound > SAFE:
+            if bound > SAFE and _needs_gauge(step):
                 gauged = tuple(v for v in dict.fromkeys(step.bottoms) if bounds[v] > SMALL)
                 bounds.update(dict.fromkeys(gauged, SMALL))
                 bound = _bound(step, bounds)
             step = replace(step, gauged=gauged, trusted=bound <= SAFE)
         bounds.update(dict.fromkeys(step.tops, bound))
         steps.append(step)
-    return program.with_steps([*steps, *program.steps[last + 1 :]])
+    return program.with_steps(steps)
+
+
+def _needs_gauge(step: Step) -> bool:
+    """Other layers gain less from trust than a measurement would cost."""
+    layer = None if step.unit is None else step.unit.layer
+    return isinstance(layer, FusedProduct) and layer.needs_gauge
 
 
 def _bound(step: Step, bounds: dict[int, float]) -> float:

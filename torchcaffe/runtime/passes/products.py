@@ -35,7 +35,8 @@ class FusedProduct(Composite):
         is_gauged: bool,
     ) -> None:
         super().__init__(parts)
-        self._form, self._adds, self._is_gauged = form, adds, is_gauged
+        self._form, self._adds = form, adds
+        self.needs_gauge = is_gauged and len(parts) > 1  # alone, a product hides no overflow
         self._activation = None if activation is None else activation.layer
         self._ending = None if activation is None else activation.layer.as_rectifier()
 
@@ -47,7 +48,7 @@ class FusedProduct(Composite):
         weight = folded(self._form, weight, *factor)
         if self._form.sliding is not None:
             y = convolution.convolve(x, weight, bias, self._form.sliding)
-        elif ctx.finite and torch.compiler.is_compiling() and self._suits_onednn(x, weight):
+        elif torch.compiler.is_compiling() and self._suits_onednn(ctx, x, weight):
             # The compiler packs convolutions itself, but would give this product to MKL.
             return onednn.fused_linear(x.flatten(1), weight, bias, self._ending)
         else:
@@ -59,7 +60,7 @@ class FusedProduct(Composite):
         if self._needs_parts(ctx, x, weight):
             return None
         sliding, weight = self._form.sliding, folded(self._form, weight, *factor)
-        packs = ctx.finite and self._suits_onednn(x, weight)  # oneDNN's ReLU turns NaN into 0
+        packs = self._suits_onednn(ctx, x, weight)
         if sliding is None and packs:
             return onednn.packed_linear(weight, bias, self._ending)
         if sliding is None:
@@ -82,10 +83,12 @@ class FusedProduct(Composite):
         """Where values may overflow, only the layers themselves give NaN in the same places."""
         sliding = self._form.sliding
         overshoots = sliding is not None and not sliding.fits(weight.shape, x.shape)
-        return overshoots or (self._is_gauged and not ctx.finite)
+        return overshoots or (self.needs_gauge and not ctx.finite)
 
-    def _suits_onednn(self, x: Tensor, weight: Tensor) -> bool:
-        """With packed weights, a quarter of the usual work pays."""
+    def _suits_onednn(self, ctx: Context, x: Tensor, weight: Tensor) -> bool:
+        """With packed weights, a quarter of the usual work pays. Its ReLU turns NaN into 0."""
+        if self._activation is not None and not ctx.finite:
+            return False
         sliding = self._form.sliding
         if sliding is None:
             return onednn.serves(weight, 4 * x.shape[0] * count(weight.shape))
