@@ -36,7 +36,7 @@ def chain(folder, length):
     """So many TanH layers on four values, whose time is all overhead."""
     parts = [layer("TanH", f"b{index}", f"b{index + 1}") for index in range(length)]
     prototxt = write(folder, inputs(b0=(1, 1, 2, 2)), *parts, name="chain.prototxt")
-    return inference(f"{length} TanH layers", folder, prototxt, (1, 1, 2, 2))
+    return inference(f"{length} TanH layers", folder, prototxt, (1, 1, 2, 2)) | {"is_chain": True}
 
 
 def training(title, folder, prototxt, shape, lmdb=False):

@@ -46,8 +46,11 @@ def worker(name, runner, job):
         yield call
 
 
-def race(runners, job, rounds, checked_call=1, view=np.ravel):
-    """Each runner's median time, in ms. `runners` maps a name to a runner and its settings."""
+def race(runners, job, rounds, checked_call=1, view=np.ravel, best_turn=False):
+    """Each runner's median time, in ms. `runners` maps a name to a runner and its settings.
+
+    With `best_turn` only the quickest turn counts, as other work can double small times.
+    """
     with ExitStack() as stack:
         workers, result, first = {}, Path(job["folder"]) / "result.npy", None
         for name, (runner, settings) in runners.items():
@@ -63,8 +66,10 @@ def race(runners, job, rounds, checked_call=1, view=np.ravel):
         for _ in range(rounds):
             for name, call in workers.items():
                 time.sleep(REST_SECONDS)
-                times[name] += call("times", TURN_SECONDS)
-    return {name: 1000 * statistics.median(found) for name, found in times.items()}
+                times[name].append(call("times", TURN_SECONDS))
+    if best_turn:
+        return {name: 1000 * min(map(statistics.median, turns)) for name, turns in times.items()}
+    return {name: 1000 * float(np.median(np.concatenate(turns))) for name, turns in times.items()}
 
 
 def first_call_costs(runners, job, rounds):

@@ -60,6 +60,8 @@ def module(job):
         from benchmarks.by_hand import ByHand
 
         model = ByHand(model)
+        if job.get("is_chain"):  # which needs no look-up of each layer
+            model = torch.nn.Sequential(*model.children())
     if "optimize" in job:
         dtype = getattr(torch, job.get("dtype", "float32"))
         model = torchcaffe.optimize(model, compile=job["optimize"] == "compile", dtype=dtype)

@@ -10,7 +10,7 @@ import torch
 import torchcaffe
 from torchcaffe.cli import main
 from torchcaffe.core.precision import exact
-from torchcaffe.kernels import onednn
+from torchcaffe.kernels import onednn, pooling
 
 from .support.reference import needs_caffe, needs_opencv4, needs_shared
 
@@ -52,6 +52,7 @@ def kernels(request, monkeypatch):
         monkeypatch.setattr(onednn, "DTYPES", ())
     else:
         monkeypatch.setattr(onednn, "LEAST_WORK", 4)
+        monkeypatch.setattr(pooling, "FEW_VALUES", 0)
     return request.param
 
 

@@ -237,6 +237,7 @@ def test_every_misfit_is_listed(build, weights):
         build(define(X, fc("x", "a", 3), layer("ReLU", "a", "b")), weights)
 
 
+@pytest.mark.slow
 def test_damaged_definitions_give_a_net_or_a_caffe_error():
     rng = random.Random(0)
     words = [

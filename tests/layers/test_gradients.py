@@ -89,6 +89,7 @@ def smooth_case(name, device="cpu"):
 
 
 @pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))
+@pytest.mark.slow
 def test_cases(name, device):
     check(*smooth_case(name, device))
 
@@ -140,6 +141,7 @@ def test_lstm_unit_with_whole_cont(device):
         ),
     ],
 )
+@pytest.mark.slow
 def test_layers_without_a_case(kind, settings, phase, device):
     definition = define(inputs(x=(2, 2, 4, 6)), layer(kind, settings=settings))
     model = torchcaffe.load(definition, phase=phase, dtype=torch.float64, device=device)

@@ -190,6 +190,7 @@ def test_labels_out_of_range(text, bad, device):
         assert net.forward(values)["y"].isnan().all()
 
 
+@pytest.mark.slow
 def test_a_compiled_loss_is_nan_for_a_label_out_of_range():
     model = torchcaffe.load(define(inputs(x=(2, 3), t=(2,)), INDEXED[0]))
     compiled = torch.compile(model, fullgraph=True, backend="eager")

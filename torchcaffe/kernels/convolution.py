@@ -101,8 +101,7 @@ def _is_small(x: Tensor, weight: Tensor, how: Sliding) -> bool:
 
 
 def _is_one_window(x: Tensor, weight: Tensor, how: Sliding) -> bool:
-    fills = x.shape[0] == 1 and weight.shape[2:] == x.shape[2:] and how.pad == (0, 0)
-    return fills and weight.shape[2:] != (1, 1)
+    return x.shape[0] == 1 and weight.shape[2:] == x.shape[2:] and how.pad == (0, 0)
 
 
 def _one_window(_: object, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -100,3 +100,7 @@ def is_undisturbed() -> bool:
         or hooks._global_forward_pre_hooks
         or not core._get_mkldnn_enabled()
     )
+
+
+# Operators skip autograd's bookkeeping in it. Unlike those of inference mode, results are ordinary.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView

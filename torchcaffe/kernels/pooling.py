@@ -9,12 +9,19 @@ from ..core.shapes import Shape
 from .modes import is_eager_on_cpu
 from .onednn import Kernel
 
+FEW_VALUES = 2**11
 NativeWindow = tuple[Shape, Shape, Shape, bool]  # kernel, stride, pad, and whether sizes round up
 
 
 def maxima(window: NativeWindow) -> Kernel:
     settings = (*window[:3], (1, 1), window[3])
     return lambda _, x: torch.max_pool2d(x, *settings)
+
+
+def cleaned_maxima(window: NativeWindow, lowest: float) -> Kernel:
+    """For a small bottom, where a pass over it costs less than a look at the top."""
+    settings = (*window[:3], (1, 1), window[3])
+    return lambda _, x: torch.max_pool2d(x.nan_to_num(lowest, torch.inf, lowest), *settings)
 
 
 def hopeful_maxima(
@@ -29,7 +36,7 @@ def hopeful_maxima(
 
     def values(ctx: object, x: Tensor) -> Tensor:
         y = torch.max_pool2d(x, *settings)
-        return y if (y.min() if y.is_contiguous() else y.amin()).item() > lowest else exact(ctx, x)
+        return y if y.amin().item() > lowest else exact(ctx, x)
 
     def values_and_indices(ctx: object, x: Tensor) -> Tensor:
         y, index = torch.ops.aten.max_pool2d_with_indices.default(x, *settings)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core.precision import NARROW_TYPES, without_autocast
 from ..errors import UsageError
+from ..kernels.modes import below_autograd
 from .compiled import Compiler
 from .conditions import PLAIN, Conditions, conditions_for
 from .loop import Trail
@@ -39,7 +41,7 @@ optimize.__module__ = "torchcaffe"  # where pickles find it
 # What an unpickled copy gets again from its model. Hooks and the user's attributes are kept.
 _DERIVED = (
     *("_modules", "_runner", "_sizes", "_source", "_options", "_like", "_narrow", "_children"),
-    *("_compiler", "_is_stale", "step_names", "laps"),
+    *("_compiler", "_is_stale", "_has_users_code", "step_names", "laps"),
 )
 
 
@@ -80,6 +82,9 @@ class OptimizedModule(NetModule):
         )
         self.step_names = [getattr(children[step.key], "name", step.key) for step in program.steps]
         self._compiler = Compiler(program, self._source, like) if compile else None
+        self._has_users_code = not all(
+            step.unit is not None and step.unit.layer.comes_from != "user" for step in steps
+        )
         self._is_stale = False
 
     def _reference(self) -> Tensor:
@@ -91,7 +96,8 @@ class OptimizedModule(NetModule):
         if self._is_stale:
             self._rewrite(**self._options)
         if conditions is PLAIN and self._narrow is None and self._compiler is None:
-            return self._runner.run(self._children, inputs, PLAIN, trail, self.laps)
+            with nullcontext() if self._has_users_code else below_autograd():
+                return self._runner.run(self._children, inputs, PLAIN, trail, self.laps)
         if conditions.exporting:
             raise UsageError(f"{self._source}: export the loaded model, not its optimized copy")
         if conditions.transforming:

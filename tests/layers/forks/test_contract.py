@@ -71,6 +71,7 @@ def test_opencv_agrees(tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.true_gradient])
+@pytest.mark.slow
 def test_backward_is_the_derivative(name, device):
     case = CASES[name]
     model = case.build(torchcaffe.load, dtype=torch.float64, device=device)

@@ -79,6 +79,8 @@ class Pooling(Layer):
             return None
         if ctx.finite:
             return kernels.maxima(window)
+        if x.numel() < kernels.FEW_VALUES and not ctx.needs[0]:
+            return kernels.cleaned_maxima(window, pool.lowest(x))
         save = Context.save if ctx.needs[0] else None
         exact = self.forward
         return kernels.hopeful_maxima(window, pool.lowest(x), exact, save) if x.is_cpu else None
