@@ -43,6 +43,10 @@ def random_net(seed):
     if shape[1] * shape[-1] * shape[-2] > 2**18:
         shape = (shape[0], 3, *shape[2:])
     first = convolution(pick, shape)
+    if seed % 10 == 5:  # where oneDNN's weight gradient is known to overrun its buffer
+        shape, axes = (pick([1, 2]), pick(FEW[:7]), 224, 224), 2
+        block = f"convolution_param {{ num_output: {pick(FEW)} kernel_size: 1 stride: 2 }}"
+        first = layer("Convolution", "x", "a", block)
     parts = [FORCE, inputs(x=shape), first]
     if pick([0, 0, 1]):
         parts += [first.replace('"a"', '"b"'), layer("Eltwise", "a b", "s")]
@@ -58,6 +62,8 @@ def random_net(seed):
             *([*planar, ("LRN", "")] if axes == 2 else []),
         ]
     )
+    if kind == "BatchNorm" and shape[0] * shape[-1] * shape[-2] > 2**15:
+        kind, settings = "Power", ""  # the weights' diffs would be long float32 sums that cancel
     return "".join([*parts, layer(kind, top, "y", settings)]), shape
 
 
@@ -93,7 +99,7 @@ def check(seed):
     if seed % 8 == 1:
         with torch.autocast("cpu"):
             assert all(y.isfinite().all() for y in results(model, x, False)), text
-    largest = max(float(y.detach().abs().max()) for y in want)
+    largest = max(3, *(float(y.detach().abs().max()) for y in want))  # the inputs reach 3
     for index, (got, right) in enumerate(pairs):
         assert (got - right).abs().max() <= 1e-4 * largest, f"result {index} of seed {seed}\n{text}"
 

@@ -34,7 +34,7 @@ _without_tf32 = _Tf32Ban()
 
 def is_autocasting(device: torch.device) -> bool:
     kind = device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

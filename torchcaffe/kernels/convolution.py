@@ -138,8 +138,12 @@ def gradients(
     elif x.is_cpu and torch.is_grad_enabled():
         # A second derivative swaps stride and dilation, and so could meet the fault below.
         g, x, weight = g.contiguous(), x.contiguous(), weight.contiguous()
-    arguments = (stride, pad, dilation, transposed, (0,) * len(stride), groups, mask)
-    return torch.ops.aten.convolution_backward(g, x, weight, [g.shape[1]], *arguments)
+    # For a transposed one, oneDNN adds the bias's terms one by one, and loses three digits.
+    sums_bias = mask[2] and transposed
+    wanted = (*mask[:2], mask[2] and not transposed)
+    arguments = (stride, pad, dilation, transposed, (0,) * len(stride), groups, wanted)
+    dx, dw, db = torch.ops.aten.convolution_backward(g, x, weight, [g.shape[1]], *arguments)
+    return dx, dw, g.sum([0, *range(2, g.dim())]) if sums_bias else db
 
 
 def _strided_point_gradients(

@@ -1,5 +1,6 @@
 """What torch is doing with the code that runs. Most of these questions have no public form."""
 
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -78,10 +79,9 @@ def assert_in_graph(condition: Tensor, text: str) -> None:
     torch._assert_async(condition, text)
 
 
-def leave_the_compiler() -> None:
-    """Break the graph. Within a transform, the compiler then runs all of that eagerly."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break("torchcaffe: a transform of a Caffe model cannot be compiled")
+def uncompiled(function: _Function) -> _Function:
+    """The function, out of torch.compile's reach. Unlike `disable`, this never imports that."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 def is_undisturbed() -> bool:

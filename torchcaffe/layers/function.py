@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.precision import exact
 from ..errors import CaffeError, UsageError, warn
-from ..kernels.modes import forward_mode_depth, runs_while_tracing
+from ..kernels.modes import forward_mode_depth, runs_while_tracing, uncompiled
 from . import derivatives
 from .base import Layer
 from .calling import Prepared
@@ -99,7 +99,7 @@ class TransformableFunction(torch.autograd.Function):
     def backward(tape: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         possible = tape.call.prepared.situation.needs
         needs = [need and tape.needs_input_grad[1 + i] for i, need in enumerate(possible)]
-        return _backward(tape, grads, needs, True)
+        return uncompiled(_backward)(tape, grads, needs, True)
 
     @staticmethod
     def jvp(tape: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

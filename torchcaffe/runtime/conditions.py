@@ -28,9 +28,7 @@ def conditions_for(inputs: Sequence[Tensor]) -> Conditions:
     if modes.is_undisturbed():
         return PLAIN
     transforming, casting = modes.is_transforming(), _autocast(inputs)
-    if transforming:  # the compiler would take every layer's inputs for constants
-        modes.leave_the_compiler()
-    elif modes.is_tracing():
+    if modes.is_tracing() and not transforming:
         exporting = modes.is_exporting()
         recording = torch.is_grad_enabled() and not exporting
         return Conditions(recording, False, True, exporting, False, True, *casting)

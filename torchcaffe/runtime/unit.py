@@ -93,11 +93,13 @@ class Unit(nn.Module):
         flaw: Flaw | None,
     ) -> tuple[tuple[Tensor, ...], Prepared | None]:
         """The tops, in any layout; and what gave them, if calling its kernel is all it takes."""
+        # Under a transform, the compiler would take the inputs for constants.
+        run = modes.uncompiled(self._run) if conditions.transforming else self._run
         try:
             if not conditions.autocasting:
-                return self._run(bottoms, conditions, leeway, flaw)
+                return run(bottoms, conditions, leeway, flaw)
             with torch.autocast(bottoms[0].device.type if bottoms else "cpu", enabled=False):
-                return self._run(bottoms, conditions, leeway, flaw)
+                return run(bottoms, conditions, leeway, flaw)
         except CaffeError as error:
             raise self.named(error) from None
         except RuntimeError as error:
