@@ -27,6 +27,8 @@ from .support.reference import (
 
 pytestmark = [needs_shared, pytest.mark.slow]
 
+SLOWEST = ["fcn8s/deploy", "goturn/tracker", "lrcn/deploy_lstm", "resnet/ResNet-152-deploy"]
+SLOWEST += ["vgg16/vgg-16", "waifu2x/cunet"]
 AS_IN_BVLC = {"strict": True, "fork_options": "bvlc_crop"}  # HED's Crop is ambiguous
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
@@ -41,7 +43,7 @@ def name_of(row):
 @needs_caffe
 @pytest.mark.parametrize("row", DECLARED, ids=name_of)
 def test_every_blob_matches_caffe(row, scratch, record_property):
-    skip_unless_full(row["name"], "lrcn/deploy_lstm", "waifu2x/cunet", "resnet/ResNet-152-deploy")
+    skip_unless_full(row["name"], *SLOWEST)
     prototxt, inputs = model_files(row)[0], draw_inputs(row)
     recorded, weights = record_model(row, inputs, scratch)
 
