@@ -13,14 +13,20 @@ FEW_VALUES = 2**11
 NativeWindow = tuple[Shape, Shape, Shape, bool]  # kernel, stride, pad, and whether sizes round up
 
 
+def _arguments(window: NativeWindow) -> tuple[Shape, Shape, Shape, Shape, bool]:
+    """As torch's max pooling takes them, with a dilation of 1."""
+    kernel, stride, pad, round_up = window
+    return kernel, stride, pad, (1, 1), round_up
+
+
 def maxima(window: NativeWindow) -> Kernel:
-    settings = (*window[:3], (1, 1), window[3])
+    settings = _arguments(window)
     return lambda _, x: torch.max_pool2d(x, *settings)
 
 
 def cleaned_maxima(window: NativeWindow, lowest: float) -> Kernel:
     """For a small bottom, where a pass over it costs less than a look at the top."""
-    settings = (*window[:3], (1, 1), window[3])
+    settings = _arguments(window)
     return lambda _, x: torch.max_pool2d(x.nan_to_num(lowest, torch.inf, lowest), *settings)
 
 
@@ -32,7 +38,7 @@ def hopeful_maxima(
     Torch passes NaN on, so a look at the top saves a pass over the larger bottom. `save` is given
     the context and the indices.
     """
-    settings = (*window[:3], (1, 1), window[3])
+    settings = _arguments(window)
 
     def values(ctx: object, x: Tensor) -> Tensor:
         y = torch.max_pool2d(x, *settings)
@@ -53,7 +59,7 @@ def max_gradient(g: Tensor, index: Tensor, window: NativeWindow, shape: Shape) -
     if not (is_eager_on_cpu(g) and g.numel() and int(index.amin()) >= 0):
         return None
     x = laid_out_like(index, shape, g.dtype)
-    settings = (*window[:3], (1, 1), window[3])
+    settings = _arguments(window)
     return torch.ops.aten.max_pool2d_with_indices_backward(g, x, *settings, index)
 
 
