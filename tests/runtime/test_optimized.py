@@ -52,6 +52,13 @@ def test_hooked_and_replaced_layers_still_run():
     assert seen == [True, True]
 
 
+def test_a_deep_copy_keeps_the_users_attributes():
+    fast = torchcaffe.optimize(drawn(*BLOCK))
+    fast.labels = ["cat"]
+    twin = copy.deepcopy(fast)
+    assert twin.labels == ["cat"] and twin.labels is not fast.labels
+
+
 def negated(module, bottoms):
     return -bottoms[0]
 

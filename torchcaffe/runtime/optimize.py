@@ -121,9 +121,12 @@ class OptimizedModule(NetModule):
         self._rewrite(**self._options)
         return self
 
+    def _own_state(self) -> dict[str, Any]:
+        return {k: x for k, x in nn.Module.__getstate__(self).items() if k not in _DERIVED}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {k: x for k, x in nn.Module.__getstate__(self).items() if k not in _DERIVED}
-        return partial(optimize, **self._options), (self.model,), {**state, "model": self.model}
+        state = {**self._own_state(), "model": self.model}
+        return partial(optimize, **self._options), (self.model,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch.save's format before zip fills tensors last, so the first call rewrites again.
@@ -133,7 +136,8 @@ class OptimizedModule(NetModule):
 
     def __deepcopy__(self, memo: dict[int, object]) -> "OptimizedModule":
         twin = OptimizedModule(copy.deepcopy(self.model, memo), **self._options)
-        vars(twin).update(_hooks_of(self))
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(self._own_state(), memo))
         return twin
 
     def __repr__(self) -> str:
