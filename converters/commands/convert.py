@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from torchcaffe.core.options import add_allow_python, add_fork_option, add_net_options, net_options
+from torchcaffe.core.options import add_allow_python, add_net_options, net_options
 from torchcaffe.errors import UsageError, printable, warn
+from torchcaffe.graph.dialects import add_fork_option
 
 from .. import files, mean
 

@@ -3,12 +3,12 @@
 import argparse
 
 from torchcaffe.core.options import (
-    add_fork_option,
     add_net_options,
     add_output,
     chosen_output,
     net_options,
 )
+from torchcaffe.graph.dialects import add_fork_option
 
 from ..draw import draw
 

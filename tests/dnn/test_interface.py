@@ -27,7 +27,7 @@ from torchcaffe.dnn import custom_layers, opencv
 from torchcaffe.dnn.custom_params import layer_params
 
 from ..support import opencv_scripts, ssd_loops
-from ..support.fork_cases import stored
+from ..support.fork_case import stored
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.ssd_nets import detection_net, in_ssd_order, random_detection, write_random_weights
 

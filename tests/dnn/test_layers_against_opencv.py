@@ -8,7 +8,7 @@ from torchcaffe import dnn
 from torchcaffe.formats import write_weights
 
 from ..support import opencv_scripts as scripts
-from ..support.fork_cases import stored
+from ..support.fork_case import stored
 from ..support.nets import inputs, layer, write
 from ..support.opencv_judge import ask_opencv4
 from ..support.reference import needs_opencv4

@@ -13,7 +13,7 @@ import torchcaffe.cli
 from torchcaffe import dnn, formats
 from torchcaffe.formats import caffemodel
 
-from ..support.fork_cases import stored
+from ..support.fork_case import stored
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.reference import ROOT
 

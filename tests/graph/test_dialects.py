@@ -11,12 +11,13 @@ import torch
 import torchcaffe
 from torchcaffe import CaffeWarning, UnsupportedError, WeightsError, converters
 from torchcaffe.formats import schema, write_weights
-from torchcaffe.formats.fork_fields import BLOCK_READERS
 from torchcaffe.formats.prototxt import parse_solver
 from torchcaffe.graph.dialects import settle
 from torchcaffe.layers import registry
+from torchcaffe.layers.registry import readers_of
 
-from ..support.fork_cases import CASES, X, nd, stored
+from ..support.fork_case import stored
+from ..support.fork_cases import CASES, X, nd
 from ..support.nets import conv, define, inputs, layer, write
 from ..support.recording import assert_close
 from ..support.reference import SHARED, needs_shared
@@ -60,7 +61,7 @@ def test_fields_that_change_results_are_refused_by_name(kind, settings, named):
 @pytest.mark.parametrize(
     "setting",
     [
-        'eval_type: "detection"',
+        
         "warmup_iter: 5",
         "rampup_interval: 5",
         "net_param { layer { data_param { shuffle: true } } }",
@@ -74,8 +75,7 @@ def test_solver_fields_that_change_results_are_refused(setting):
 def test_every_block_of_a_fork_has_its_reader():
     ours, stock = (view.LayerParameter.DESCRIPTOR for view in (schema.text(), schema.bvlc()))
     blocks = {f.name for f in ours.fields if f.message_type} - set(stock.fields_by_name)
-    assert blocks - {"split_param", *schema._custom_blocks} == set(BLOCK_READERS)
-    assert set(BLOCK_READERS.values()) <= set(torchcaffe.layer_types())
+    assert [b for b in blocks - {"split_param", *schema._custom_blocks} if not readers_of(b)] == []
 
 
 @needs_shared

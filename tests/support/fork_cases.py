@@ -1,71 +1,14 @@
 """One-layer nets for the forks' layers whose shapes do not depend on values."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from importlib import import_module
+from pkgutil import iter_modules
 
 import numpy as np
 
-from torchcaffe.formats import StoredBlob, StoredLayer, StoredWeights
-
 from . import fork_loops as loops
-from .nets import FORCE, define, inputs, layer
-
-_rng = np.random.default_rng(0)
-
-
-def normal(*shape, scale=1):
-    return (_rng.normal(size=shape) * scale).astype(np.float32).astype(np.float64)
-
-
-def positive(*shape):
-    return np.abs(normal(*shape)) + 0.5
-
-
-def stored(**layers):
-    """Weights, from each layer's arrays."""
-    return StoredWeights(
-        [
-            StoredLayer(name, {i: StoredBlob(np.float32(blob)) for i, blob in enumerate(blobs)})
-            for name, blobs in layers.items()
-        ]
-    )
-
-
-@dataclass
-class Case:
-    kind: str
-    settings: str
-    bottoms: list
-    loop: Callable  # from the bottoms, then the blobs, to the top or the tops
-    blobs: list = field(default_factory=list)
-    tops: str = "y"
-    phase: str = "test"
-    discrete: tuple = ()  # the bottoms that get no gradient
-    true_gradient: bool = True
-    opencv: bool = False  # whether OpenCV 4 has the same layer
-    fork_options: tuple = ()
-
-    @property
-    def inputs(self):
-        return {f"x{index}": values for index, values in enumerate(self.bottoms)}
-
-    @property
-    def text(self):
-        shapes = {name: values.shape for name, values in self.inputs.items()}
-        return inputs(**shapes) + layer(self.kind, " ".join(shapes), self.tops, self.settings)
-
-    @property
-    def weights(self):
-        return stored(y=self.blobs) if self.blobs else None
-
-    def build(self, driver, **options):
-        options = {"phase": self.phase, "fork_options": self.fork_options, **options}
-        return driver(define(FORCE, self.text), self.weights, **options)
-
-    def expected(self):
-        tops = self.loop(*self.bottoms, *self.blobs)
-        return dict(zip(self.tops.split(), tops if " " in self.tops else [tops], strict=False))
+from .fork_case import Case, normal, positive, rng
+from .forks import __path__ as _tasks
 
 
 def nd(block, more="", **shapes):
@@ -101,7 +44,7 @@ def _nearest(x, scale):
 
 def _unpool(settings, size):
     x = normal(2, 2, 2, 3)
-    mask = np.array([_rng.permutation(math.prod(size))[:6] for _ in range(4)]).reshape(x.shape)
+    mask = np.array([rng.permutation(math.prod(size))[:6] for _ in range(4)]).reshape(x.shape)
     bottoms, block = [x, mask.astype(float)], f"upsample_param {{ {settings} }}"
     return Case("Upsample", block, bottoms, lambda *b: loops.unpool(*b, size), discrete=(1,))
 
@@ -376,3 +319,7 @@ CASES = {
     "nd_global_max": _global_pool("MAX"),
     "nd_global_mean": _global_pool("AVE"),
 }
+for _task in iter_modules(_tasks):
+    _more = import_module(f".forks.{_task.name}", __package__).CASES
+    assert not _more.keys() & CASES.keys()
+    CASES |= _more

@@ -7,8 +7,9 @@ import torch
 
 from .. import __version__, log
 from ..core.devices import gpu_or_cpu
-from ..core.options import add_fork_option, add_input_shapes
+from ..core.options import add_input_shapes
 from ..errors import UsageError, quoted, warn
+from ..graph.dialects import add_fork_option
 from ..net import Net
 from ..solvers.starting import initial_weights, weights_files
 from .gflags import GLOG_SWITCHES, GLOG_TUNING

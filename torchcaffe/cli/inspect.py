@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..core.options import add_fork_option, add_net_options, net_options
+from ..core.options import add_net_options, net_options
 from ..core.shapes import brief, count
 from ..errors import printable, printable_lines, quoted
 from ..graph import Graph, Node, resolve
-from ..graph.dialects import settle
+from ..graph.dialects import add_fork_option, settle
 from ..graph.reports import cautions_of, problems_of
 from ..graph.weights import match_weights
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from ..core.arrays import Array
-from ..core.options import add_allow_python, add_fork_option, add_net_options, net_options
+from ..core.options import add_allow_python, add_net_options, net_options
 from ..core.shapes import count, show
 from ..errors import CaffeError, FormatError, ShapeError, UsageError, printable, quoted
 from ..formats import read_definition
 from ..formats.files import check_destination, read_text, refuse_overwriting, replacing
+from ..graph.dialects import add_fork_option
 from ..module import load
 from ..runtime import optimize
 from ..runtime.net_module import NetModule

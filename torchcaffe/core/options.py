@@ -7,14 +7,6 @@ from typing import Any
 from ..errors import UsageError
 from .shapes import Shape
 
-FORK_OPTIONS = {
-    "hed_crop": "a Crop without settings aligns its bottoms, as in HED and the first FCNs",
-    "bvlc_crop": "a Crop without settings cuts at 0, as in BVLC Caffe and OpenCV",
-    "bn_inverse_std": "a BN's last blob is 1/sqrt(variance + eps), as in early yjxiong weights",
-    "hed_loss": "SigmoidCrossEntropyLoss balances its two classes, as in HED",
-    "fast_rcnn_loss": "SmoothL1Loss divides by N, as in Fast R-CNN and SSD",
-    "rfcn_loss": "SmoothL1Loss obeys loss_param and by default divides by N*H*W, as in R-FCN",
-}
 ORIGINAL_CROP = "(original crop)"  # bvlc_crop, where the user has not chosen it
 
 
@@ -58,19 +50,6 @@ def net_options(args: argparse.Namespace) -> dict[str, Any]:
         "level": args.level,
         "input_shapes": dict(args.input_shape),
     }
-
-
-def add_fork_option(parser: argparse.ArgumentParser) -> None:
-    """Gives `args.fork_options`, for the argument of that name."""
-    parser.add_argument(
-        "--fork-option",
-        dest="fork_options",
-        action="append",
-        default=[],
-        choices=list(FORK_OPTIONS),
-        help="what a fork's files cannot tell; repeat for several. "
-        + ". ".join(f"{name}: {meaning}" for name, meaning in FORK_OPTIONS.items()),
-    )
 
 
 def add_allow_python(parser: argparse.ArgumentParser) -> None:

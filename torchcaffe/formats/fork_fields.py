@@ -22,28 +22,6 @@ DEFAULT_ONLY = {
     ("Yolov3DetectionOutputParameter", "gaussian_box"): "remove the layer to get the raw heads",
 }
 
-# The one layer type that reads each of the forks' blocks.
-BLOCK_READERS = {
-    "bn_param": "BN",
-    "center_loss_param": "CenterLoss",
-    "crop_center_param": "CropCenter",
-    "detection_output_param": "DetectionOutput",
-    "interp_param": "Interp",
-    "norm_param": "Normalize",
-    "normalize_param": "Normalize",
-    "permute_param": "Permute",
-    "prior_box_param": "PriorBox",
-    "proposal_param": "Proposal",
-    "psroi_pooling_param": "PSROIPooling",
-    "relu6_param": "ReLU6",
-    "reorg_param": "Reorg",
-    "roi_pooling_param": "ROIPooling",
-    "shuffle_channel_param": "ShuffleChannel",
-    "smooth_l1_loss_param": "SmoothL1Loss",
-    "upsample_param": "Upsample",
-    "yolov3_detection_output_param": "Yolov3DetectionOutput",
-}
-
 _NAMES = re.compile(rf"\b({'|'.join(sorted({name for _, name in DEFAULT_ONLY}))})\s*[:#]")
 
 

@@ -3,6 +3,7 @@
 Forks give one field number several meanings, so one numbered schema cannot serve for everything.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
@@ -26,7 +27,7 @@ _CUSTOM_TYPES = {
     float: _Field.TYPE_FLOAT,
     str: _Field.TYPE_STRING,
 }
-_FORK_NUMBERS = 1_000_000  # added to those in proto/forks.proto, to clear Caffe's
+_FORK_NUMBERS = 1_000_000  # added to those in proto/forks/, to clear Caffe's
 _FIRST_CUSTOM_NUMBER = 100_000_000
 
 _custom_blocks: dict[str, Mapping[str, object]] = {}
@@ -142,34 +143,55 @@ def given(message: Message, *fields: str) -> list[str]:
     return [name for name in fields if name in present]
 
 
+def compiled() -> bytes:
+    return files(__package__).joinpath("schema.binpb").read_bytes()
+
+
 def _package(name: str) -> descriptor_pb2.FileDescriptorProto:
-    compiled = files(__package__).joinpath("schema.binpb").read_bytes()
+    """A package with those inside it, as one file."""
     merged = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto", package=name)
-    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
-        if file.package == name:
-            merged.message_type.extend(file.message_type)
-            merged.enum_type.extend(file.enum_type)
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled()).file:
+        if file.package.partition(".")[0] == name:
+            _merge(merged, file)
     return merged
+
+
+def _merge(file: Any, more: Any) -> None:
+    """Messages and enums of one name become one."""
+    messages = _messages(file)
+    _merge_enums(file, more)
+    for message in more.message_type:
+        if known := messages.get(message.name):
+            known.field.extend(message.field)
+            _merge_enums(known, message)
+        else:
+            file.message_type.append(message)
+
+
+def _merge_enums(scope: Any, more: Any) -> None:
+    enums = {enum.name: enum for enum in scope.enum_type}
+    for enum in more.enum_type:
+        if enum.name in enums:
+            enums[enum.name].value.extend(enum.value)
+        else:
+            scope.enum_type.append(enum)
 
 
 def _add_forks(file: descriptor_pb2.FileDescriptorProto) -> None:
     forks, stock = _package("forks"), _messages(file)
-    file.enum_type.extend(forks.enum_type)
     (engines,) = (enum for enum in forks.enum_type if enum.name == "Engine")
     for enum in (enum for message in stock.values() for enum in message.enum_type):
         if enum.name == "Engine":
             enum.CopyFrom(engines)
     for message in forks.message_type:
+        if message.name == "BlobProto":
+            message.ClearField("field")  # its additions are for binary files
         for field in message.field:
             if field.type_name:
-                field.type_name = field.type_name.replace(".forks.", ".caffe.")
-        if message.name not in stock:
-            file.message_type.append(message)
-        elif message.name != "BlobProto":  # whose additions are for binary files
-            for field in message.field:
+                field.type_name = re.sub(r"^\.forks(\.[a-z_]+)?\.", ".caffe.", field.type_name)
+            if message.name in stock:
                 field.number += _FORK_NUMBERS
-            stock[message.name].field.extend(message.field)
-            stock[message.name].enum_type.extend(message.enum_type)
+    _merge(file, forks)
 
 
 def _messages(

@@ -3,17 +3,19 @@
 The answer is written into a copy of the definition, as settings that its layers could have had.
 """
 
+import argparse
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from ..core.options import FORK_OPTIONS, ORIGINAL_CROP, listed
+from ..core.options import ORIGINAL_CROP, listed
 from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
 from ..formats import Definition, StoredBlob, StoredWeights, read_definition, read_weights
 from ..formats.schema import Message, given, to_text
+from ..layers.forks.choices import CLUES, FORK_OPTIONS, ForkOption
+from ..layers.forks.segmentation.hed import leave_balance_undecided
 from ..layers.forks.segmentation.pspnet import BN_FIELDS
-from ..layers.forks.segmentation.segnet import SEGNET_BN_FIELDS
 from ..layers.forks.vendors.intel import is_intels
 from ..layers.forks.vendors.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
 from ..layers.registry import is_users_type
@@ -22,6 +24,27 @@ from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset,
 from .weights import WeightsLike, is_settled_by_weights, spelling
 
 _Blobs = dict[int, StoredBlob]
+
+FORK_OPTIONS["hed_crop"] = ForkOption(
+    "a Crop without settings aligns its bottoms, as in HED and the first FCNs", None, ["bvlc_crop"]
+)
+FORK_OPTIONS["bvlc_crop"] = ForkOption(
+    "a Crop without settings cuts at 0, as in BVLC Caffe and OpenCV"
+)
+
+
+def add_fork_option(parser: argparse.ArgumentParser) -> None:
+    """Gives `args.fork_options`, for the argument of that name."""
+    parser.add_argument(
+        "--fork-option",
+        dest="fork_options",
+        action="append",
+        default=[],
+        choices=sorted(FORK_OPTIONS),
+        metavar="OPTION",
+        help="what a fork's files cannot tell; repeat for several. "
+        + ". ".join(f"{name}: {FORK_OPTIONS[name].meaning}" for name in sorted(FORK_OPTIONS)),
+    )
 
 
 def settle(
@@ -33,7 +56,9 @@ def settle(
     if weights is not None and not isinstance(weights, StoredWeights):
         weights = read_weights(weights)
     stored = list(_stored_blobs(definition.message, weights)) if weights else []
-    if not (stored or options):
+    used = {layer.type for layer in definition.message.layer}
+    clues = [clue for types, clue in CLUES if not all(map(is_users_type, types & used))]
+    if not (stored or options or clues):
         return definition, weights
 
     definition = replace(definition, message=to_text(definition.message))
@@ -51,14 +76,15 @@ def settle(
             layer.bn_param.bn_mode = layer.bn_param.bn_mode  # naming it makes the layer SegNet's
         elif layer.type == "Normalize" and not layer.HasField("normalize_param"):
             layer.norm_param.SetInParent()
-    if "bn_inverse_std" in options:
+    for edit in filter(None, (FORK_OPTIONS[name].edit for name in options if name in FORK_OPTIONS)):
         for layer in layers:
-            if layer.type == "BN" and not given(layer.bn_param, *SEGNET_BN_FIELDS):
-                layer.bn_param.inverse_std = True
-    for layer in (layer for layer in layers if not is_users_type(layer.type)):
-        _settle_loss(layer, options)
+            if not is_users_type(layer.type):
+                edit(layer)
+    for clue in clues:
+        clue(definition.message, dict(stored))
     if "hed_crop" in options:
         _align_crops(definition)
+        leave_balance_undecided(layers)
     elif "bvlc_crop" in options or ORIGINAL_CROP in options:
         _cut_crops_at_zero(definition, is_chosen="bvlc_crop" in options)
     return definition, weights
@@ -72,8 +98,8 @@ def _read_options(fork_options: Iterable[str]) -> list[str]:
             raise UsageError(
                 f"unknown fork option {option!r}{hint}; the options are {quoted(FORK_OPTIONS)}"
             )
-    for one, other in (("hed_crop", "bvlc_crop"), ("fast_rcnn_loss", "rfcn_loss")):
-        if one in options and other in options:
+    for one in (name for name in FORK_OPTIONS if name in options):
+        if other := next((name for name in FORK_OPTIONS[one].excludes if name in options), None):
             raise UsageError(f"choose one of the fork options {one!r} and {other!r}")
     return options
 
@@ -87,7 +113,7 @@ def _stored_blobs(net: Message, weights: StoredWeights) -> Iterator[tuple[int, _
     seen: Counter[str] = Counter()
     for position, layer in enumerate(net.layer):
         name = spelling(weights)(layer.name)
-        if is_settled_by_weights(layer.type):
+        if is_settled_by_weights(layer.type) or any(layer.type in types for types, _ in CLUES):
             # Layers of one name take its entries in order, or are one layer in different phases.
             if candidates := offered[name]:
                 yield position, candidates[min(seen[name], len(candidates) - 1)]
@@ -126,21 +152,6 @@ def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:
         settings.use_weight_bias, settings.engine = True, "MKLDNN"
         if not given(settings, "bias_term"):
             settings.bias_term = size == 5
-
-
-def _settle_loss(layer: Message, options: list[str]) -> None:
-    settings = layer.loss_param
-    if layer.type == "SmoothL1Loss":
-        if "fast_rcnn_loss" in options:
-            layer.ClearField("loss_param")
-            layer.loss_param.normalization = "BATCH_SIZE"
-        elif "rfcn_loss" in options:
-            settings.pre_fixed_normalizer = settings.pre_fixed_normalizer  # only R-FCN's has it
-    elif layer.type == "SigmoidCrossEntropyLoss":
-        if "hed_loss" in options:
-            settings.balance = "BY_IMAGE"
-        elif "hed_crop" in options and not given(settings, "balance", "normalization"):
-            settings.balance = "UNDECIDED"
 
 
 def _cut_crops_at_zero(definition: Definition, is_chosen: bool) -> None:

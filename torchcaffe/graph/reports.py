@@ -1,7 +1,7 @@
 """What is wrong with a resolved net, or worth a warning."""
 
 from ..errors import CaffeError, DefinitionError, UnsupportedError, quoted, warn
-from ..formats.fork_fields import BLOCK_READERS
+from ..layers.registry import readers_of
 from ..layers.stock.joining import Crop
 from ..layers.stock.python import refusal
 from .crop_offsets import describe_shift, shifted_crops
@@ -61,11 +61,11 @@ def cautions_of(graph: Graph) -> list[str]:
         if node.ready and (text := node.layer.caution(*node.bottom_shapes))
     ]
     texts += [
-        f"{node.label}: its {block.name} has no effect, since only type {reader!r} reads that"
+        f"{node.label}: its {block.name} has no effect, since only type {quoted(types)} reads that"
         for node in graph.nodes
         if node.layer.comes_from != "user"
         for block, _ in node.message.ListFields()
-        if (reader := BLOCK_READERS.get(block.name, node.type)) != node.type and node.ready
+        if (types := readers_of(block.name)) and node.type not in types and node.ready
     ]
     return [f"{graph.definition.source}: {text}" for text in texts]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.fillers import Filler
 from ..core.shapes import Shape
@@ -16,6 +16,7 @@ from ..formats.schema import Message
 from ..kernels.convolution import Sliding
 from ..kernels.onednn import Kernel, Rectifier
 from .context import Context
+from .forms import Form, tensors_of
 
 Tops = Tensor | Sequence[Tensor]
 Diffs = Tensor | Sequence[Tensor | None] | None
@@ -146,6 +147,17 @@ class Layer:
         """
         return None
 
+    def as_torch(self, bottoms: Sequence[Shape], /, *params: Any) -> Form | None:
+        """The layer in plain PyTorch, for `to_torch`; or None, to be refused there.
+
+        It must be right at every batch and size. `bottoms` gives the ranks and the channels.
+        """
+        return None
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        """The parameters, from the module of `as_torch` that holds them. Any shapes will do."""
+        return tensors_of(module)
+
     def passes_through(self, training: bool) -> bool:
         """Whether, in that mode, every top is the first bottom."""
         return False
@@ -224,6 +236,7 @@ _PROMISES = (
     *("makes_new_top", "takes_any_layout", "reads_values", "only_moves_values", "trusts_finite"),
     *(
         "kernel",
+        "as_torch",
         "passes_through",
         "affine",
         "as_product",

@@ -13,6 +13,7 @@ _LayerClass = TypeVar("_LayerClass", bound=type[Layer])
 
 _types: dict[str, type[Layer]] = {}
 _variants: dict[str, list[tuple[Callable[[Message], bool], type[Layer]]]] = {}
+_block_readers: dict[str, set[str]] = {}
 
 
 def register_layer(
@@ -55,9 +56,14 @@ def stock_layer(name: str) -> Callable[[_LayerClass], _LayerClass]:
 
 
 def fork_layer(
-    name: str, applies: Callable[[Message], bool] | None = None
+    name: str, applies: Callable[[Message], bool] | None = None, *, block: str | None = None
 ) -> Callable[[_LayerClass], _LayerClass]:
-    """Class decorator for a fork's type; or for another meaning of a name, where it `applies`."""
+    """Class decorator for a fork's type; or for another meaning of a name, where it `applies`.
+
+    `block` names the settings that the fork added for it.
+    """
+    if block:
+        _block_readers.setdefault(block, set()).add(name)
 
     def register(cls: _LayerClass) -> _LayerClass:
         if applies is None:
@@ -81,6 +87,11 @@ def layer_types() -> dict[str, type[Layer]]:
 
 def find_layer_type(name: str) -> type[Layer] | None:
     return _types.get(name)
+
+
+def readers_of(block: str) -> list[str]:
+    """The types that read a fork's block of settings."""
+    return sorted(_block_readers.get(block, ()))
 
 
 def layer_variants() -> list[type[Layer]]:

@@ -8,7 +8,7 @@ import torchcaffe
 from torchcaffe.formats import read_definition, write_definition, write_weights
 
 from ...support import fork_loops as loops
-from ...support.fork_cases import stored
+from ...support.fork_case import stored
 from ...support.nets import define, layer
 from ...support.opencv_judge import run_in_opencv4
 from ...support.recording import as_dict, relative_error

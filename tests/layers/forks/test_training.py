@@ -9,7 +9,8 @@ from torchcaffe import formats
 from torchcaffe.graph.reports import check_graph
 
 from ...support import fork_loops as loops
-from ...support.fork_cases import CASES, normal
+from ...support.fork_case import normal
+from ...support.fork_cases import CASES
 from ...support.nets import FORCE, define, inputs, layer
 from ...support.recording import assert_close
 

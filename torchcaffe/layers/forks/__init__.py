@@ -1,3 +1,14 @@
 """Layer types from Caffe's forks, by task."""
 
-from . import detection, dropout, face, mobile, restoration, segmentation, vendors, video  # noqa: F401
+from . import (  # noqa: F401
+    detection,
+    dropout,
+    face,
+    flow,
+    mobile,
+    restoration,
+    segmentation,
+    text,
+    vendors,
+    video,
+)

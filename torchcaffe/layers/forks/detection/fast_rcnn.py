@@ -11,11 +11,26 @@ from ...context import Context
 from ...registry import fork_layer
 from ...stock.loss import NormalisedLoss
 from ...stock.pooling_window import lowest, without_nan
+from ..choices import fork_option
 from .range_max import Span, rectangle_maxima
 from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
 
 
-@fork_layer("ROIPooling")
+@fork_option("fast_rcnn_loss", "SmoothL1Loss divides by N, as in Fast R-CNN and SSD", ["rfcn_loss"])
+def _fast_rcnn_loss(layer: Message) -> None:
+    if layer.type == "SmoothL1Loss":
+        layer.ClearField("loss_param")
+        layer.loss_param.normalization = "BATCH_SIZE"
+
+
+@fork_option("rfcn_loss", "SmoothL1Loss obeys loss_param, or else divides by N*H*W, as in R-FCN")
+def _rfcn_loss(layer: Message) -> None:
+    if layer.type == "SmoothL1Loss":
+        settings = layer.loss_param
+        settings.pre_fixed_normalizer = settings.pre_fixed_normalizer  # only R-FCN's has it
+
+
+@fork_layer("ROIPooling", block="roi_pooling_param")
 class ROIPooling(Layer):
     """The maximum of each of `pooled_h` by `pooled_w` bins in every region; 0 in an empty bin."""
 
@@ -70,7 +85,7 @@ def is_faster_rcnns(spec: Message) -> bool:
     return len(spec.bottom) == 4 or bool(spec.HasField("smooth_l1_loss_param"))
 
 
-@fork_layer("SmoothL1Loss")
+@fork_layer("SmoothL1Loss", block="smooth_l1_loss_param")
 class SmoothL1Loss(NormalisedLoss):
     """Quadratic within 1/`sigma`² and linear beyond, with optional inside and outside weights."""
 

@@ -19,7 +19,7 @@ from .nms import suppress
 _Box = tuple[float, float, float, float]
 
 
-@fork_layer("Proposal")
+@fork_layer("Proposal", block="proposal_param")
 class Proposal(ChoosesBoxes):
     """Moves anchors by their deltas, and keeps the best that do not overlap. For one image."""
 

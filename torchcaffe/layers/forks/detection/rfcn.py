@@ -13,7 +13,7 @@ from ...registry import fork_layer
 from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
 
 
-@fork_layer("PSROIPooling")
+@fork_layer("PSROIPooling", block="psroi_pooling_param")
 class PSROIPooling(Layer):
     """The mean of each of `group_size`² bins in every region, each bin from its own channels."""
 

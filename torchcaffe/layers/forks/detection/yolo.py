@@ -15,7 +15,7 @@ from .choosing import ChoosesBoxes
 from .nms import suppress
 
 
-@fork_layer("Upsample")
+@fork_layer("Upsample", block="upsample_param")
 class Upsample(Layer):
     """YOLO's, with one bottom: repeats each value `scale` times along the last two axes."""
 
@@ -48,7 +48,7 @@ class Upsample(Layer):
         return g.reshape(*outer, height, self.scale, width, self.scale).sum((-3, -1))
 
 
-@fork_layer("Reorg")
+@fork_layer("Reorg", block="reorg_param")
 class Reorg(Layer):
     """Darknet's trade of size for channels, or with `reverse` of channels for size."""
 
@@ -90,7 +90,7 @@ class Reorg(Layer):
         return batch, channels * s**2, height // s, width // s
 
 
-@fork_layer("Yolov3DetectionOutput")
+@fork_layer("Yolov3DetectionOutput", block="yolov3_detection_output_param")
 class Yolov3DetectionOutput(ChoosesBoxes):
     """Decodes YOLOv3's heads to rows of image, class + 1, score and corners, best first."""
 

@@ -17,7 +17,7 @@ from ...stock.labels import read_indices, require_label_count
 from ...stock.loss import Loss
 
 
-@fork_layer("CenterLoss")
+@fork_layer("CenterLoss", block="center_loss_param")
 class CenterLoss(Loss):
     """sum(|x - the centre of its class|²) / 2N, with a learned centre for each class."""
 

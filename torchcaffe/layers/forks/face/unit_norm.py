@@ -17,7 +17,7 @@ def _has_no_blob(spec: Message) -> bool:
     return spec.HasField("normalize_param") or not is_ssds
 
 
-@fork_layer("Normalize", _has_no_blob)
+@fork_layer("Normalize", _has_no_blob, block="normalize_param")
 class UnitNorm(Layer):
     """happynear's, without a blob: divides by the L2 or L1 norm over the channels."""
 

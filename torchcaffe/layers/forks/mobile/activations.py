@@ -13,7 +13,7 @@ from ...helpers import aten
 from ...registry import fork_layer
 
 
-@fork_layer("ReLU6")
+@fork_layer("ReLU6", block="relu6_param")
 class ReLU6(Layer):
     """ReLU with `negative_slope`, cut off at 6."""
 

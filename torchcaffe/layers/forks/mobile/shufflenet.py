@@ -11,7 +11,7 @@ from ...helpers import copied
 from ...registry import fork_layer
 
 
-@fork_layer("ShuffleChannel")
+@fork_layer("ShuffleChannel", block="shuffle_channel_param")
 class ShuffleChannel(Layer):
     """Interleaves the channels of `group` equal parts."""
 

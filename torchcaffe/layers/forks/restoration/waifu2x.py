@@ -11,7 +11,7 @@ from ...context import Context
 from ...registry import fork_layer
 
 
-@fork_layer("CropCenter")
+@fork_layer("CropCenter", block="crop_center_param")
 class CropCenter(Layer):
     """Cuts `crop_size` values, given for each axis, off both of its ends."""
 

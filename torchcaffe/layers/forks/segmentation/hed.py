@@ -1,5 +1,7 @@
 """HED's SigmoidCrossEntropyLoss."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,9 +10,24 @@ from ....core.shapes import Shape, count
 from ....errors import DefinitionError
 from ....formats.schema import Message, enum_name, given
 from ...context import Context
-from ...registry import fork_layer
+from ...registry import fork_layer, is_users_type
 from ...stock.labels import require_label_count
 from ...stock.loss import Loss
+from ..choices import fork_option
+
+
+@fork_option("hed_loss", "SigmoidCrossEntropyLoss balances its two classes, as in HED")
+def _hed_loss(layer: Message) -> None:
+    if layer.type == "SigmoidCrossEntropyLoss":
+        layer.loss_param.balance = "BY_IMAGE"
+
+
+def leave_balance_undecided(layers: Iterable[Message]) -> None:
+    """For nets whose Crop is HED's: the first FCNs share that, but not the loss."""
+    for layer in layers:
+        is_open = not given(layer.loss_param, "balance", "normalization")
+        if layer.type == "SigmoidCrossEntropyLoss" and is_open and not is_users_type(layer.type):
+            layer.loss_param.balance = "UNDECIDED"
 
 
 @fork_layer("SigmoidCrossEntropyLoss", lambda spec: spec.loss_param.HasField("balance"))

@@ -20,7 +20,7 @@ from ..affine_norm import AffineNorm, channels_of, then_scaled
 BN_FIELDS = ("slope_filler", "bias_filler", "momentum", "eps", "frozen", "inverse_std")
 
 
-@fork_layer("BN")
+@fork_layer("BN", block="bn_param")
 class BN(AffineNorm):
     """yjxiong's and PSPNet's four blobs: a scale, a shift and moving statistics; `frozen`."""
 
@@ -96,7 +96,7 @@ class BN(AffineNorm):
         return ctx.training and not self.frozen
 
 
-@fork_layer("Interp")
+@fork_layer("Interp", block="interp_param")
 class Interp(Layer):
     """Bilinear resizing with aligned corners, to a size or by `shrink_factor` and `zoom_factor`."""
 

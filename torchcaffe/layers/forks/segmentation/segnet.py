@@ -12,13 +12,20 @@ from ...context import Context
 from ...registry import fork_layer
 from ...stock.labels import Indices, read_indices
 from ..affine_norm import AffineNorm, channels_of
+from ..choices import fork_option
 from .pspnet import BN_FIELDS
 
 SEGNET_BN_FIELDS = ("bn_mode", "scale_filler", "shift_filler")
 _EPS = 1e-9
 
 
-@fork_layer("BN", lambda spec: bool(given(spec.bn_param, *SEGNET_BN_FIELDS)))
+@fork_option("bn_inverse_std", "a BN's last blob is 1/sqrt(variance + eps), as yjxiong's once was")
+def _bn_inverse_std(layer: Message) -> None:
+    if layer.type == "BN" and not given(layer.bn_param, *SEGNET_BN_FIELDS):
+        layer.bn_param.inverse_std = True
+
+
+@fork_layer("BN", lambda spec: bool(given(spec.bn_param, *SEGNET_BN_FIELDS)), block="bn_param")
 class SegNetBN(AffineNorm):
     """SegNet's two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
 
@@ -58,7 +65,7 @@ class SegNetBN(AffineNorm):
         return self._diffs(ctx, g, from_batch=self.bn_mode == "LEARN", scale_at=1)
 
 
-@fork_layer("Upsample", lambda spec: len(spec.bottom) > 1)
+@fork_layer("Upsample", lambda spec: len(spec.bottom) > 1, block="upsample_param")
 class Unpool(Layer):
     """SegNet's, with two bottoms: puts each value back where a MAX Pooling's mask says."""
 

@@ -13,7 +13,7 @@ from ....registry import fork_layer
 from ..nms import suppress
 
 
-@fork_layer("DetectionOutput")
+@fork_layer("DetectionOutput", block="detection_output_param")
 class DetectionOutput(Layer):
     """SSD's box decoding and NMS. Each row is an image, a class, a score and four corners."""
 

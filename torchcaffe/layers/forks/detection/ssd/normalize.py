@@ -15,7 +15,7 @@ from ....helpers import differ_only_in_ones, per_channel
 from ....registry import fork_layer
 
 
-@fork_layer("Normalize")
+@fork_layer("Normalize", block="norm_param")
 class Normalize(Layer):
     """SSD's. Divides by the L2 norm of each sample or position, then applies a learned scale."""
 

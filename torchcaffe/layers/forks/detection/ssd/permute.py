@@ -11,7 +11,7 @@ from ....helpers import copied
 from ....registry import fork_layer
 
 
-@fork_layer("Permute")
+@fork_layer("Permute", block="permute_param")
 class Permute(Layer):
     """SSD's. Axis i of the top is axis `order[i]` of the bottom; unlisted axes follow in order."""
 

@@ -57,7 +57,7 @@ class Priors:
 _laid_out = lru_cache(maxsize=32)(Priors.lay_out)
 
 
-@fork_layer("PriorBox")
+@fork_layer("PriorBox", block="prior_box_param")
 class PriorBox(Layer):
     """SSD's default boxes for each cell of the first bottom, as fractions of the second's size."""
 

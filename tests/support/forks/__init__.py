@@ -1,0 +1,1 @@
+"""Each module here has `CASES`, for the layers of one task."""
