@@ -1,4 +1,4 @@
-"""Keeps the fork fields that the schema takes in from being ignored in silence."""
+"""What the schema cannot say of forks' fields: the values that we take, and other spellings."""
 
 import re
 
@@ -18,13 +18,21 @@ DEFAULT_ONLY = {
     ("LossParameter", "weight_by_label_freqs"): "an InfogainLoss layer can weight classes",
     ("PoolingParameter", "avg_include_pad"): "padding always counts in a mean, as in BVLC Caffe",
     ("ReLUParameter", "fuse"): _FUSED,
-    ("SolverParameter", "eval_type"): "detectors can be run, but not trained or scored",
     ("Yolov3DetectionOutputParameter", "gaussian_box"): "remove the layer to get the raw heads",
 }
+
+# One number in Caffe, and one for each axis in a fork. A list goes into this BlobShape instead.
+LISTED_BY_FORKS = {
+    ("PoolingParameter", "kernel_size"): "kernel_shape",
+    ("PoolingParameter", "stride"): "stride_shape",
+    ("PoolingParameter", "pad"): "pad_shape",
+}
+# Integers that are floats in some fork, whose files say 2.0.
+FLOAT_IN_FORKS = {("UpsampleParameter", "scale")}
 
 _NAMES = re.compile(rf"\b({'|'.join(sorted({name for _, name in DEFAULT_ONLY}))})\s*[:#]")
 
 
 def may_have_default_only(text: str) -> bool:
-    """Whether a prototxt is worth searching for them."""
+    """Whether a prototxt is worth searching for the fields in DEFAULT_ONLY."""
     return _NAMES.search(text) is not None

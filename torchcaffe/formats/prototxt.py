@@ -11,6 +11,7 @@ from ..errors import DefinitionError, FormatError, UnsupportedError
 from . import schema
 from .files import FilePath, read_prototxt, replacing
 from .fork_fields import may_have_default_only
+from .place import place
 from .scan import Scan, UnknownField, scan
 from .schema import Message
 from .screening import screen
@@ -107,17 +108,20 @@ def _parse(text: str, source: str, kind: Any) -> tuple[Message, list[UnknownFiel
             message = text_format.Parse(text, kind())
         except text_format.ParseError:
             found = scan(text, kind.DESCRIPTOR)
-            if not found.unknown:
+            if not (found.unknown or found.respelled):
                 raise
         else:
             found = scan(text, kind.DESCRIPTOR) if may_have_default_only(text) else Scan()
             if not found.unknown:
                 return message, []
-        return text_format.Parse(found.known_text, kind()), found.unknown
+        text = found.known_text
+        return text_format.Parse(text, kind()), found.unknown
     except text_format.ParseError as error:
         # The parser's message repeats the position and the whole line.
         reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
-        raise FormatError(f"{source}:{error.GetLine() or 1}: {reason}") from None
+        line, column = error.GetLine() or 1, error.GetColumn() or 1
+        where = f" (in {found_at})" if (found_at := place(text, line, column)) else ""
+        raise FormatError(f"{source}:{line}: {reason}{where}") from None
 
 
 def _unpickle(upgraded: str, *fields: Any) -> Definition:

@@ -4,6 +4,7 @@ That parser stops at the first unknown field and keeps no positions. This pass r
 there may be something to report.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 from google.protobuf import message_factory, text_format
 
 from ..errors import did_you_mean
-from .fork_fields import DEFAULT_ONLY
+from .fork_fields import DEFAULT_ONLY, FLOAT_IN_FORKS, LISTED_BY_FORKS
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
+_FLOAT = re.compile(r"(\d+\.\d*|\.\d+)([eE][+-]?\d+)?[fF]?")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Scan:
     unknown: list[UnknownField] = field(default_factory=list)
     layer_lines: list[int] = field(default_factory=list)
     known_text: str = ""  # the text without what is unknown, on the same lines
+    respelled: bool = False  # whether it also has ours in place of a fork's way to write a field
 
 
 def scan(text: str, descriptor: Any) -> Scan:
@@ -45,6 +48,8 @@ class _Scanner:
         self._tokens = text_format.Tokenizer(self._count_lines())
         self._layer: int | None = None
         self._scan = Scan()
+        # For the open message, by field: where it is among the kept tokens, and its values.
+        self._lists: dict[str, tuple[int, int, list[str]]] = {}
 
     def run(self, descriptor: Any) -> Scan:
         while not self._tokens.AtEnd():
@@ -97,8 +102,29 @@ class _Scanner:
         elif (descriptor.name, name) in DEFAULT_ONLY and _is_set(known, written):
             hint = DEFAULT_ONLY[descriptor.name, name]
             self._report(line, path, f"'{'.'.join(path)}: {written}' is not supported: {hint}")
+        elif shape := LISTED_BY_FORKS.get((descriptor.name, name)):
+            self._keep_listed(line, name, shape, [token for _, token in value])
+        elif (descriptor.name, name) in FLOAT_IN_FORKS and _FLOAT.fullmatch(word):
+            if (number := float(word.rstrip("fF"))).is_integer():
+                self._keep(*head, (line, str(int(number))))
+                self._scan.respelled = True
+            else:
+                hint = "give a whole number"
+                self._report(line, path, f"'{'.'.join(path)}: {word}' is not supported: {hint}")
         else:
             self._keep(*head, *value, *end)
+
+    def _keep_listed(self, line: int, name: str, shape: str, tokens: list[str]) -> None:
+        """A list is in brackets, or is the field given several times. It stays where it starts."""
+        if name not in self._lists:
+            self._lists[name] = line, len(self._kept[line - 1]), []
+            self._keep((line, ""))
+        line, index, values = self._lists[name]
+        values += " ".join(tokens[1:-1] if tokens[0] == "[" else tokens).split(",")
+        listed = ",".join(values)
+        field = f"{shape} {{ dim: [{listed}] }}" if len(values) > 1 else f"{name}: {listed}"
+        self._kept[line - 1][index] = field
+        self._scan.respelled |= len(values) > 1 or tokens[0] == "["
 
     def _report(self, line: int, path: tuple[str, ...], text: str) -> None:
         self._scan.unknown.append(UnknownField(line, self._layer, path, text))
@@ -119,8 +145,10 @@ class _Scanner:
             self._layer, path = len(self._scan.layer_lines), ()
             self._scan.layer_lines.append(self._line)
         self._keep(self._take())
+        outer, self._lists = self._lists, {}
         while not self._tokens.AtEnd() and self._tokens.token not in ("}", ">"):
             self._field(descriptor, path)
+        self._lists = outer
         self._keep(self._take())
         if is_layer:
             self._layer = None

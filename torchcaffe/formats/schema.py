@@ -1,4 +1,4 @@
-"""Three views of the schema in proto/, each in a private descriptor pool.
+"""Four views of the schema in proto/, each in a private descriptor pool.
 
 Forks give one field number several meanings, so one numbered schema cannot serve for everything.
 """
@@ -10,6 +10,8 @@ from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from .fork_fields import FLOAT_IN_FORKS
 
 # Message classes are made at run time, so their fields have no static types.
 Message = Any
@@ -55,10 +57,25 @@ def bvlc() -> View:
 
 
 @cache
+def scripts() -> View:
+    """What `caffe_pb2` offers: BVLC master as it is, and the forks' additions by name.
+
+    Those have numbers that no fork uses, so what a fork wrote stays unknown, and is kept as it is.
+    """
+    file = _with_forks()
+    for message, name in FLOAT_IN_FORKS:
+        field = _field(file, message, name)
+        field.type, field.number = _Field.TYPE_FLOAT, field.number + _FORK_NUMBERS
+    return View(file)
+
+
+@cache
 def text() -> View:
     """Every field that a prototxt may name. Its numbers mean nothing outside this process."""
-    file = _package("caffe")
-    _add_forks(file)
+    file = _with_forks()
+    devices = _field(file, "SolverParameter", "device_id")  # yjxiong's has one for each rank
+    devices.label = _Field.LABEL_REPEATED
+    devices.ClearField("default_value")
     layer = _messages(file)["LayerParameter"]
     for number, (name, fields) in enumerate(_custom_blocks.items(), _FIRST_CUSTOM_NUMBER):
         block = file.message_type.add(name=f"Custom{number}")
@@ -152,8 +169,17 @@ def _package(name: str) -> descriptor_pb2.FileDescriptorProto:
     merged = descriptor_pb2.FileDescriptorProto(name=f"{name}.proto", package=name)
     for file in descriptor_pb2.FileDescriptorSet.FromString(compiled()).file:
         if file.package.partition(".")[0] == name:
+            _move_to_caffe(file.message_type)
             _merge(merged, file)
     return merged
+
+
+def _move_to_caffe(messages: Any) -> None:
+    for message in messages:
+        for field in message.field:
+            if field.type_name:
+                field.type_name = re.sub(r"^\.forks(\.[a-z_]+)?\.", ".caffe.", field.type_name)
+        _move_to_caffe(message.nested_type)
 
 
 def _merge(file: Any, more: Any) -> None:
@@ -162,7 +188,8 @@ def _merge(file: Any, more: Any) -> None:
     _merge_enums(file, more)
     for message in more.message_type:
         if known := messages.get(message.name):
-            known.field.extend(message.field)
+            _merge_members(known.field, message.field, message.name)
+            known.nested_type.extend(message.nested_type)
             _merge_enums(known, message)
         else:
             file.message_type.append(message)
@@ -172,26 +199,45 @@ def _merge_enums(scope: Any, more: Any) -> None:
     enums = {enum.name: enum for enum in scope.enum_type}
     for enum in more.enum_type:
         if enum.name in enums:
-            enums[enum.name].value.extend(enum.value)
+            _merge_members(enums[enum.name].value, enum.value, enum.name)
         else:
             scope.enum_type.append(enum)
 
 
-def _add_forks(file: descriptor_pb2.FileDescriptorProto) -> None:
-    forks, stock = _package("forks"), _messages(file)
+def _merge_members(members: Any, more: Any, owner: str) -> None:
+    """Fields, or an enum's values. One that is declared twice keeps its lower number."""
+    by_name = {member.name: member for member in members}
+    for member in more:
+        if known := by_name.get(member.name):
+            known.number = member.number = min(known.number, member.number)
+            if known != member:
+                raise ValueError(f"proto/ declares {owner}.{member.name} in two different ways")
+        else:
+            members.append(member)
+
+
+def _with_forks() -> descriptor_pb2.FileDescriptorProto:
+    file, forks = _package("caffe"), _package("forks")
+    stock, added = _messages(file), _messages(forks)
     (engines,) = (enum for enum in forks.enum_type if enum.name == "Engine")
     for enum in (enum for message in stock.values() for enum in message.enum_type):
         if enum.name == "Engine":
             enum.CopyFrom(engines)
-    for message in forks.message_type:
-        if message.name == "BlobProto":
-            message.ClearField("field")  # its additions are for binary files
-        for field in message.field:
-            if field.type_name:
-                field.type_name = re.sub(r"^\.forks(\.[a-z_]+)?\.", ".caffe.", field.type_name)
-            if message.name in stock:
-                field.number += _FORK_NUMBERS
+    added["BlobProto"].ClearField("field")  # its additions are for binary files
+    for field in (field for name in added.keys() & stock.keys() for field in added[name].field):
+        field.number += _FORK_NUMBERS
     _merge(file, forks)
+    v1 = stock["V1LayerParameter"].field
+    declared = {field.name for field in v1}
+    for block in added["LayerParameter"].field:
+        if block.type == _Field.TYPE_MESSAGE and block.name not in declared:
+            v1.append(block)
+            v1[-1].number += _FORK_NUMBERS  # to clear those that a fork declares there
+    return file
+
+
+def _field(file: descriptor_pb2.FileDescriptorProto, message: str, name: str) -> _Field:
+    return next(field for field in _messages(file)[message].field if field.name == name)
 
 
 def _messages(

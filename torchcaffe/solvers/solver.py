@@ -361,5 +361,6 @@ def choose_device(file: SolverFile, given: Device | None) -> Device:
     if given is not None:
         return f"cuda:{local_rank()}" if str(given) == "cuda" and under_torchrun() else given
     if param.HasField("solver_mode") and enum_name(param, "solver_mode") == "GPU":
-        return gpu_or_cpu(local_rank() if under_torchrun() else param.device_id, file.source)
+        first = next(iter(param.device_id), 0)
+        return gpu_or_cpu(local_rank() if under_torchrun() else first, file.source)
     return "cpu"
