@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.precision import NARROW_TYPES, is_tf32_allowed
 from ..core.shapes import Shape, count
 from . import onednn
 from .modes import is_eager_on_cpu
@@ -40,7 +41,7 @@ class Sliding(NamedTuple):
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, how: Sliding) -> Tensor:
     """Torch's own convolution. On CUDA it is kept from TF32, which costs about three digits."""
     stride, pad, dilation, groups, transposed = how
-    if x.is_cuda:
+    if x.is_cuda and not is_tf32_allowed():
         return convolve_without_tf32(x, weight, bias, how)
     if transposed:
         spread = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(stride) - 1]

@@ -1,6 +1,7 @@
 """Runs one layer on a net's blobs."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ..layers import Context, Source
 from ..layers.calling import Caller, Prepared, Situation
 from ..layers.context import Leeway
 from ..layers.helpers import as_tuple
+from .passes import Backward, Forward
 
 
 class NetLayer:
@@ -57,7 +59,9 @@ class NetLayer:
         self._last_call: Context | None = None
         self._last_top_shapes = self._top_shapes
         self._kept: dict[int, Tensor] = {}
-        self._product_dtype: torch.dtype | None = None
+        self._narrow: torch.dtype | None = None  # in mixed precision
+        self._work_type: torch.dtype | None = None  # of its last forward, in mixed precision
+        self._cast_params: list[Tensor] | None = None  # from a forward, for the backward after it
 
         self._shape_tops()
         if isinstance(self._layer, Source):
@@ -73,17 +77,23 @@ class NetLayer:
         self._training = training if self.node.training is None else self.node.training
         self._prepared: Prepared | None = None
 
-    def mix_precision(self, dtype: torch.dtype) -> None:
-        """Compute in that type if this layer is one matrix product. Its blobs keep theirs."""
-        if self._layer.mixed_precision == "narrow":
-            self._product_dtype = dtype
+    def mix_precision(self, narrow: torch.dtype) -> None:
+        """Have products computed in that type, and let other layers follow where they can."""
+        self._narrow = narrow
+
+    def _working_types(self, inputs: list[Tensor]) -> tuple[torch.dtype | None, torch.dtype | None]:
+        """The type for its inputs, and the one for its tops if that is another."""
+        full, bottoms = self._wired[0].dtype, inputs[: len(self.bottoms)]
+        widest = reduce(torch.promote_types, [x.dtype for x in bottoms] or [full])
+        wanted = {"narrow": self._narrow, "any": widest, "full": full}[self._layer.mixed_precision]
+        has_statistics = not all(spec.learned for spec in self.node.param_specs)
+        return (full, wanted) if has_statistics else (wanted, None)
 
     def _operands(self, memories: list[Memory], shapes: Sequence[Shape]) -> list[Tensor]:
-        tensors = list(map(Memory.read, memories, shapes))
-        return self._narrowed(tensors) if self._product_dtype else tensors
+        return self._cast(list(map(Memory.stored, memories, shapes)))
 
-    def _narrowed(self, tensors: list[Tensor]) -> list[Tensor]:
-        return [x.to(self._product_dtype) for x in tensors]
+    def _cast(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [x.to(self._work_type) for x in tensors] if self._work_type else tensors
 
     def _diffs_to_write(self) -> list[bool]:
         layer, plan = self._layer, self.plan
@@ -150,15 +160,27 @@ class NetLayer:
                 self.tops[index].diff.fill_(self.node.loss_weights[index])
                 self._weighted[index] = self.tops[index].count()
 
-    def forward(self) -> list[Tensor]:
+    def forward(self, run: Forward) -> list[Tensor]:
         """Run forward, and return this layer's terms of the loss."""
         self.reshape()
         self._last_top_shapes = self._top_shapes
         if self._computes:
-            self._compute()
-        else:
+            self._compute(run)
+        elif not (run.fed and self.feeds):
             self._produce()
         return [_loss_term(self.tops[index]) for index in self._weighted] if self._weighted else []
+
+    @property
+    def feeds(self) -> bool:
+        """Whether it is a data layer."""
+        return isinstance(self._layer, Source) and self._layer.feeds
+
+    def feed(self) -> None:
+        """Run a data layer, into storage that stays where it is while the shapes do."""
+        self.reshape()
+        self._produce()
+        for top in self.tops:
+            top.data_memory.writable(top.shape)
 
     def _produce(self) -> None:
         """Set the tops in another way than from a computed result."""
@@ -183,23 +205,28 @@ class NetLayer:
                 top.reshape(values.shape)
             top.data_memory.write(values)
 
-    def _compute(self) -> None:
+    def _compute(self, run: Forward) -> None:
         layer, shapes = self._layer, self._shapes
         spare = (0,) if self._may_overwrite and self.bottoms[0].data_memory.spare else ()
-        inputs = [blob.data_memory.read(shapes[i]) for i, blob in enumerate(self._inputs)]
-        if self._product_dtype:
-            inputs = self._narrowed(inputs)
+        inputs = [blob.data_memory.stored(shapes[i]) for i, blob in enumerate(self._inputs)]
+        top_type = None
+        if self._narrow:
+            self._work_type, top_type = self._working_types(inputs)
+            inputs = self._cast(inputs)
+            self._cast_params = inputs[len(self.bottoms) :] if run.backward_follows else None
         prepared, tuned = self._prepared, not is_observed()
-        if prepared is None or self._prepared_for != (spare, tuned):
+        if prepared is None or self._prepared_for != (spare, tuned, self._work_type):
             situation = Situation(self._training, self._needs, Leeway(spare), tuned)
             self._prepared = prepared = self._caller.prepared(inputs, situation)
-            self._prepared_for = spare, tuned
+            self._prepared_for = spare, tuned, self._work_type
         results, ctx = prepared.forward(inputs, self._state)
         if self._keeps_bottoms or ctx.private or not layer.makes_new_top:
-            live = _addresses([blob.data_memory for blob in self._inputs], inputs)
+            live = _storages([blob.data_memory for blob in self._inputs], inputs)
             results = tuple(_detached(result, live) for result in results)
             ctx.private = [_detached(tensor, live) for tensor in ctx.private]
             self._kept = {i: _detached(inputs[i], live) for i in self._keeps_bottoms}
+        if top_type:
+            results = tuple(result.to(top_type) for result in results)
         if ctx.new_state:
             self._state = layer.keep_state([blob.data for blob in self.blobs], ctx.new_state)
         if layer.shapes_depend_on_values:
@@ -210,7 +237,7 @@ class NetLayer:
             top.data_memory.write(results[index], layer.makes_new_top)
         self._last_call = ctx
 
-    def backward(self) -> None:
+    def backward(self, run: Backward) -> None:
         for index in self._layer.refused_bottoms:
             if index < len(self.bottoms) and self.plan.bottoms[index]:
                 raise UsageError(
@@ -220,9 +247,23 @@ class NetLayer:
         if self._layer.shares_diff == "from backward":
             self.bottoms[0].share_diff(self.tops[0])
         elif self._layer.shares_diff == "never" and any(self._needs):
-            self._store_diffs(self._differentiate())
+            diffs = self._differentiate(run)
+            if run.loss_scale is not None and self.scales_its_diffs:
+                diffs = [None if diff is None else diff * run.loss_scale for diff in diffs]
+            self._store_diffs(diffs, run)
 
-    def _differentiate(self) -> Sequence[Tensor | None]:
+    @property
+    def scales_its_diffs(self) -> bool:
+        """Whether a loss scale goes onto its results, as such a layer may ignore its weights."""
+        layer = self._layer
+        weighted = {*self._weighted, *layer.constant_tops}.issuperset(range(len(self.tops)))
+        return bool(self._weighted) and weighted and layer.is_loss
+
+    def loss_weights(self) -> list[Tensor]:
+        """The diffs of its tops that hold a loss weight, to be written."""
+        return [self.tops[i].diff_memory.writable(self.tops[i].shape) for i in self._weighted]
+
+    def _differentiate(self, run: Backward) -> Sequence[Tensor | None]:
         layer, shapes, top_shapes = self._layer, self._shapes, self._last_top_shapes
         now = [blob.count() for blob in (*self._inputs, *self.tops)]
         if now != [count(shape) for shape in (*shapes, *top_shapes)]:
@@ -236,39 +277,40 @@ class NetLayer:
 
         top_diffs = self._operands([top.diff_memory for top in self.tops], top_shapes)
         if layer.reads_inputs:
-            inputs = self._operands([blob.data_memory for blob in self._inputs], shapes)
+            params, self._cast_params = self._cast_params or [], None
+            others = self._inputs[: len(self._inputs) - len(params)]
+            inputs = [*self._operands([blob.data_memory for blob in others], shapes), *params]
             ctx.inputs = [self._kept.get(index, tensor) for index, tensor in enumerate(inputs)]
         if layer.reads_tops:
             ctx.tops = self._operands([top.data_memory for top in self.tops], top_shapes)
-        live = _addresses([top.diff_memory for top in self.tops], top_diffs)
+        live = _storages([top.diff_memory for top in self.tops], top_diffs)
         if layer.reads_inputs:
-            live |= _addresses([blob.data_memory for blob in self._inputs], ctx.inputs)
+            live |= _storages([blob.data_memory for blob in self._inputs], ctx.inputs)
         if layer.reads_tops:
-            live |= _addresses([top.data_memory for top in self.tops], ctx.tops)
+            live |= _storages([top.data_memory for top in self.tops], ctx.tops)
         diffs = prepared.backward(ctx, top_diffs)
         return [None if diff is None else _detached(diff, live) for diff in diffs]
 
-    def _store_diffs(self, diffs: Sequence[Tensor | None]) -> None:
+    def _store_diffs(self, diffs: Sequence[Tensor | None], run: Backward) -> None:
         for index, diff in enumerate(diffs):
             if diff is None or not self._needs[index]:
                 continue
             if index < len(self.bottoms):
                 self._inputs[index].diff_memory.write(diff)
-            elif self._layer.overwrites_param_diffs:
-                self._inputs[index].diff_memory.writable(diff.shape).copy_(diff)
             else:
-                self._inputs[index].diff_memory.writable(diff.shape).add_(diff)
+                run.param_diffs.put(self._inputs[index], diff, self._layer.overwrites_param_diffs)
 
 
 def _loss_term(top: Blob) -> Tensor:
-    return (top.data_memory.read(top.shape) * top.diff_memory.read(top.shape)).sum()
+    terms = top.data_memory.read(top.shape) * top.diff_memory.read(top.shape)
+    return terms.sum() if top.shape else terms
 
 
-def _addresses(memories: list[Memory], tensors: Sequence[Tensor]) -> set[int]:
-    """Where those tensors lie that are views of pinned memory, and so will be written again."""
+def _storages(memories: list[Memory], tensors: Sequence[Tensor]) -> set[object]:
+    """The storage of those tensors that are views of pinned memory, and so will be written again."""
     pairs = zip(memories, tensors, strict=False)
-    return {tensor.untyped_storage().data_ptr() for memory, tensor in pairs if memory.pinned}
+    return {tensor.untyped_storage() for memory, tensor in pairs if memory.pinned}
 
 
-def _detached(tensor: Tensor, live: set[int]) -> Tensor:
-    return tensor.clone() if live and tensor.untyped_storage().data_ptr() in live else tensor
+def _detached(tensor: Tensor, live: set[object]) -> Tensor:
+    return tensor.clone() if live and tensor.untyped_storage() in live else tensor

@@ -15,7 +15,7 @@ from ..core.blob import Blob, to_tensor
 from ..core.collector import paused_collection
 from ..core.devices import Device, usable_device
 from ..core.fixed import FixedAttributes, FixedDict, FixedList
-from ..core.precision import exact
+from ..core.precision import PRECISIONS, Precision, chosen_precision, exact
 from ..core.shapes import Shape, count
 from ..data.feed import Feed, Reader
 from ..data.hdf5_layers import hdf5_inputs
@@ -32,18 +32,20 @@ from ..errors import (
 from ..formats import StoredWeights, write_weights
 from ..formats.files import FilePath, needed_by
 from ..formats.schema import Message
-from ..graph import DefinitionLike, Phase, resolve
+from ..graph import DefinitionLike, Node, Phase, resolve
 from ..graph.backward import plan_backward
 from ..graph.dialects import settle
 from ..graph.early_blobs import EarlyBlobs
 from ..graph.reports import check_graph
 from ..graph.weights import WeightsLike, stored_values
-from ..kernels import foreach
 from ..layers import Layer
 from ..layers.stock.python import PythonLayer, python_layer
-from . import debug_info
+from . import debug_info, param_diffs
 from .layer import NetLayer
+from .loss_scale import scaled_loss_weights
+from .param_diffs import ParamDiffs, ReadyCallback
 from .parameters import Parameters
+from .passes import Backward, Forward
 from .pickling import make_picklable
 from .python_layer import PythonNetLayer
 
@@ -59,12 +61,18 @@ class Net(FixedAttributes):
     Layers that `weights` does not cover start from their fillers, with a warning, or with
     `strict` an error. `input_shapes` replaces declared shapes, and turns a data layer's tops
     into inputs. With `share=(rank, count)`, data layers in TRAIN read every count-th record.
-    `mixed_precision` runs convolutions and inner products in bfloat16. `allow_python` lets
-    Python layers be imported and run. `files` lists those that it has read its layers and weights
-    from, which nothing that it does may overwrite.
+    With `precision` "bf16" or "fp16" the activations have that type, and "tf32" lets CUDA use
+    TF32; `mixed_precision` means "bf16". `allow_python` lets Python layers be imported and run.
+
+    `files` lists those that it has read its layers and weights from, which nothing that it does
+    may overwrite. `loss_scale` multiplies the loss weights in backward. `on_diffs_ready`, if set,
+    is called in backward with the positions in `learnable_params` whose diffs have become final.
     """
 
-    _fixed = ("blobs", "params", "learnable_params", "layers", "phase", "device", "dtype")
+    _fixed = (
+        *("blobs", "params", "learnable_params", "layers"),
+        *("phase", "device", "dtype", "precision"),
+    )
 
     @paused_collection()
     def __init__(
@@ -80,11 +88,15 @@ class Net(FixedAttributes):
         fork_options: Iterable[str] = (),
         allow_python: bool = False,
         share: tuple[int, int] = (0, 1),
+        precision: Precision = "fp32",
         mixed_precision: bool = False,
         device: Device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.device, self.dtype = usable_device(device, dtype), dtype
+        self.precision = chosen_precision(precision, mixed_precision)
+        self.loss_scale: float | Tensor = 1.0
+        self.on_diffs_ready: ReadyCallback | None = None
         adopt = not isinstance(weights, StoredWeights)
         self.files = [
             Path(f).resolve() for f in (prototxt, weights) if isinstance(f, str | PathLike)
@@ -122,7 +134,8 @@ class Net(FixedAttributes):
         self.bottom_names = {node.name: [b.name for b in node.bottoms] for node in graph.nodes}
         self._loss_terms: list[Tensor] = []
         self._sizes, self._on_cpu = SizeWatch(), self.device.type == "cpu"
-        self._most_input_values = 0
+        self._most_input_values = self._pass_count = 0
+        self._is_all_torch = not any(node.layer.is_opaque for node in graph.nodes)
         self._before_forward: list[Callback] = []
         self._after_forward: list[Callback] = []
         self._before_backward: list[Callback] = []
@@ -136,8 +149,12 @@ class Net(FixedAttributes):
         self.params = FixedDict((layer.name, layer.blobs) for layer in self.layers if layer.blobs)
         self.learnable_params = FixedList(blobs[0] for blobs in self._parameters.values())
         self.learnable_definitions = FixedList(self._parameters)  # their owners and multipliers
-        for layer in self.layers if mixed_precision else ():
-            layer.mix_precision(torch.bfloat16)
+        self._owned_params: dict[Node, list[int]] = {}
+        for index, param in enumerate(self._parameters):
+            self._owned_params.setdefault(param.owner, []).append(index)
+        if narrow := PRECISIONS[self.precision]:
+            for layer in self.layers:
+                layer.mix_precision(narrow)
         self._warn_of_lost_gradients()
 
     def _build(self, early_blobs: EarlyBlobs) -> None:
@@ -226,16 +243,53 @@ class Net(FixedAttributes):
         names = self.inputs if end is None else [b.name for b in self.graph.nodes[last].bottoms]
         return {name: _copy(self.blobs[name], diff=True) for name in names}
 
-    def forward_backward(self) -> Tensor:
-        """Run both passes over the whole net, and return the loss."""
-        self.forward_from_to(0, len(self.layers) - 1)
-        self.backward_from_to(len(self.layers) - 1, 0)
+    def forward_backward(self, *, fed: bool = False) -> Tensor:
+        """Run both passes over the whole net, and return the loss. `fed` says that `feed` ran."""
+        last = len(self.layers) - 1
+        self._watch_sizes(0, last)
+        self._run_forward(0, last, fed, backward_follows=self._is_left_alone())
+        self.backward_from_to(last, 0)
         return self.loss
+
+    def feed(self) -> None:
+        """Run the data layers alone, into storage that stays put while their shapes do."""
+        with torch.no_grad(), exact(self.device):
+            for layer in self.layers:
+                if layer.feeds:
+                    self._call(layer, layer.feed)
+
+    @property
+    def is_capturable(self) -> bool:
+        """Whether `forward_backward(fed=True)` launches the same kernels each time, and no more."""
+        layers = (node.layer for node in self.graph.nodes)
+        varies = any(layer.shapes_depend_on_values or layer.carries_state for layer in layers)
+        return self._is_left_alone() and not varies
+
+    def replay_key(self) -> object:
+        """Call it before each replay of captured passes, which fit only while it stays equal."""
+        blobs = {*self.blobs.values(), *(blob for layer in self.layers for blob in layer.blobs)}
+        places = {
+            blob: (blob.shape, blob.data_memory.before_replay(), blob.diff_memory.before_replay())
+            for blob in blobs
+        }
+        scale = self.loss_scale
+        return self._pass_count, scale.data_ptr() if isinstance(scale, Tensor) else scale, places
+
+    def _is_watched(self) -> bool:
+        """Whether anyone looks at the blobs between two layers."""
+        forward = self._before_forward or self._after_forward
+        return bool(self.debug_info or forward or self._before_backward or self._after_backward)
+
+    def _is_left_alone(self) -> bool:
+        """Whether no code but ours runs during a pass."""
+        return self._is_all_torch and not self._is_watched()
 
     @property
     def loss(self) -> Tensor:
         """The weighted loss of the layers in the last forward."""
-        return sum(self._loss_terms, torch.zeros((), dtype=self.dtype, device=self.device))
+        if not self._loss_terms:
+            return torch.zeros((), dtype=self.dtype, device=self.device)
+        return sum(self._loss_terms[1:], self._loss_terms[0] + 0)
 
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net. Forward does this too."""
@@ -269,16 +323,20 @@ class Net(FixedAttributes):
         self._watch_sizes(first, last)
         self._run_forward(first, last)
 
-    def _run_forward(self, first: int, last: int) -> None:
+    def _run_forward(
+        self, first: int, last: int, fed: bool = False, backward_follows: bool = False
+    ) -> None:
         terms, before, after = self._loss_terms, self._before_forward, self._after_forward
         terms.clear()
-        with torch.set_grad_enabled(False), exact(self.device):
+        self._pass_count += 1
+        run = Forward(fed, backward_follows)
+        with torch.set_grad_enabled(False), exact(self.device, self.precision == "tf32"):
             for index in range(first, last + 1):
                 layer = self.layers[index]
                 for callback in before:
                     callback(index)
                 try:
-                    terms += layer.forward()
+                    terms += layer.forward(run)
                 except _NAMED_ERRORS as error:
                     self._blame(layer, error)
                 if self.debug_info:
@@ -290,19 +348,39 @@ class Net(FixedAttributes):
     def backward_from_to(self, first: int, last: int) -> None:
         """The same, from the later position down to the earlier."""
         self._check_range(last, first)
-        with exact(self.device):
-            for index in range(first, last - 1, -1):
-                layer = self.layers[index]
-                for callback in self._before_backward:
-                    callback(index)
-                if layer.needs_backward:
-                    self._call(layer, layer.backward)
-                    if self.debug_info:
-                        debug_info.log_backward(layer)
-                for callback in self._after_backward:
-                    callback(index)
+        self._pass_count += 1
+        batched = not self._on_cpu and self._is_left_alone()
+        diffs, scale = (
+            ParamDiffs(self.learnable_params, batched, self.on_diffs_ready),
+            self.loss_scale,
+        )
+        run = Backward(diffs, scale if isinstance(scale, Tensor) or scale != 1 else None)
+        scaled = scaled_loss_weights(self.layers, run.loss_scale)
+        with exact(self.device, self.precision == "tf32"), scaled:
+            try:
+                for index in range(first, last - 1, -1):
+                    self._step_backward(index, run)
+            finally:
+                diffs.store()
+            diffs.finish()
         if self.debug_info and (first, last) == (len(self.layers) - 1, 0):
             debug_info.log_norms(self.learnable_params)
+
+    def _step_backward(self, index: int, run: Backward) -> None:
+        layer = self.layers[index]
+        for callback in self._before_backward:
+            callback(index)
+        if layer.needs_backward:
+            try:
+                layer.backward(run)
+            except _NAMED_ERRORS as error:
+                self._blame(layer, error)
+            if self.debug_info:
+                debug_info.log_backward(layer)
+        for callback in self._after_backward:
+            callback(index)
+        if layer.blobs:
+            run.param_diffs.pass_owner(self._owned_params.get(layer.node, ()))
 
     def _watch_sizes(self, first: int, last: int) -> None:
         """When the inputs grow, refuse a top past the limit before earlier ones use up memory.
@@ -344,10 +422,17 @@ class Net(FixedAttributes):
         for blob in self.learnable_params:
             blob.update()
 
-    def clear_param_diffs(self) -> None:
-        blobs = [blob for blob in self.learnable_params if blob.diff_memory.allocated]
-        if blobs:
-            foreach.zero_([blob.diff_memory.writable(blob.shape) for blob in blobs])
+    def clear_param_diffs(self, *, lazy: bool = False) -> None:
+        """Zero the parameters' diffs.
+
+        With `lazy`, the next backward overwrites them instead. A blob that is asked before that
+        has zeros, but a view that was taken earlier still has the old values.
+        """
+        if lazy and self._is_left_alone():
+            for blob in self.learnable_params:
+                blob.diff_memory.clear_lazily()
+        else:
+            param_diffs.zero(self.learnable_params)
 
     def copy_from(self, source: "WeightsLike | Net", *, strict: bool = False) -> None:
         """Copy parameters by layer name, from a file or a net. An error changes nothing."""

@@ -3,6 +3,7 @@
 from ..layers.stock.python import PythonLayer
 from ..layers.stock.user_layer import UserLayer
 from .layer import NetLayer
+from .passes import Backward
 
 
 class PythonNetLayer(NetLayer):
@@ -21,5 +22,17 @@ class PythonNetLayer(NetLayer):
     def _produce(self) -> None:
         self._layer.call("forward")
 
-    def backward(self) -> None:
+    @property
+    def scales_its_diffs(self) -> bool:
+        return bool(self.tops) and len(self._weighted) == len(self.tops)
+
+    def backward(self, run: Backward) -> None:
+        if run.loss_scale is None or not self.scales_its_diffs:
+            return self._layer.call_backward(self.plan.bottoms)
+        earlier = [blob.diff.clone() for blob in self.blobs]
         self._layer.call_backward(self.plan.bottoms)
+        for blob, diff in zip(self.blobs, earlier, strict=True):
+            blob.diff.sub_(diff).mul_(run.loss_scale).add_(diff)
+        for blob, is_written in zip(self.bottoms, self.plan.bottoms, strict=True):
+            if is_written:
+                blob.diff.mul_(run.loss_scale)
