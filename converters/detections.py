@@ -54,8 +54,15 @@ class Detector(Decoder):
         boxes, scores = decoded if is_exporting() else self.exported
         boxes = boxes.unsqueeze(2) if self.layer.share_location else boxes
         if is_exporting():
-            return select_in_onnx(self.layer, boxes, scores), *decoded
+            rows = select_in_onnx(self.layer, boxes, scores)
+            return _clipped(rows) if self.layer.clip_results else rows, *decoded
         return self.layer.select(boxes, scores), *decoded
+
+
+def _clipped(rows: Tensor) -> Tensor:
+    """The rows that stand in for no detections keep their -1s."""
+    heads, corners = rows[..., :3], rows[..., 3:]
+    return torch.cat([heads, corners.where(heads[..., 1:2] < 0, corners.clamp(0, 1))], 3)
 
 
 def open_detections(model: CaffeModule, nms: bool, to_onnx: bool) -> list[str]:
@@ -111,5 +118,7 @@ def _refuse_inexact(label: str, layer: DetectionOutput, to_onnx: bool) -> None:
         )
     if layer.eta < 1 and layer.nms_threshold > 0.5:
         raise ConversionError(f"{label}: ONNX's NMS has no eta; {_WAY_OUT}")
+    if layer.outline_values:
+        raise ConversionError(f"{label}: its rows of outlines have no ONNX form; {_WAY_OUT}")
     if not layer.normalized_bbox:
         raise ConversionError(f"{label}: ONNX's NMS has no normalized_bbox: false; {_WAY_OUT}")

@@ -59,28 +59,52 @@ def decoded(prior, delta, code_type):
     return np.array([x - width / 2, y - height / 2, x + width / 2, y + height / 2])
 
 
+def outlined(prior, variance, delta):
+    """TextBoxes++'s quadrilateral, from 8 values, or its rotated box, from 5."""
+    left, top, right, bottom = prior
+    width, height = right - left, bottom - top
+    starts = [(left, top), (right, top), (right, bottom), (left, bottom)]
+    if len(delta) == 5:
+        starts = [((left + right) / 2, (top + bottom) / 2)] * 2
+    values = []
+    for index, (x, y) in enumerate(starts):
+        values.append(variance[0] * delta[2 * index] * width + x)
+        values.append(variance[1] * delta[2 * index + 1] * height + y)
+    return values if len(delta) == 8 else [*values, np.exp(variance[3] * delta[4]) * height]
+
+
 def detections(loc, conf, priors, num_classes, nms_param, **given):
     corners, variances = priors[0].reshape(2, -1, 4)
-    loc = loc.reshape(len(loc), len(corners), -1, 4)
-    conf = conf.reshape(len(loc), len(corners), num_classes)
+    extra = {None: 0, True: 8, False: 5}[given.get("use_polygon")]
+    loc = loc.reshape(len(loc), len(corners), -1, 4 + extra)
+    conf = conf.reshape(len(loc), len(corners), num_classes).copy()
     floor = np.float32(given.get("confidence_threshold", -np.inf))
+    code_type = given.get("code_type", "CORNER")
+    scales = np.ones_like(variances) if given.get("variance_encoded_in_target") else variances
     rows = []
     for image in range(len(loc)):
-        found = []
+        found, anchors = [], list(corners)
+        for prior in range(len(corners) if "coarse_conf" in given else 0):
+            if given["coarse_conf"][image, 2 * prior + 1] < given.get("objectness_score", 0.01):
+                conf[image, prior] = np.arange(num_classes) == 0
+            if "coarse_loc" in given:
+                delta = given["coarse_loc"][image, 4 * prior : 4 * prior + 4]
+                anchors[prior] = decoded(corners[prior], delta * scales[prior], code_type)
         for label in sorted(set(range(num_classes)) - {given.get("background_label_id", 0)}):
             scores, boxes = conf[image, :, label], []
             order = [prior for prior, score in enumerate(scores) if score > floor]
             order = sorted(order, key=lambda prior: -scores[prior])[: nms_param.get("top_k")]
             for prior in order:
                 delta = loc[image, prior, 0 if given.get("share_location", True) else label]
-                if not given.get("variance_encoded_in_target"):
-                    delta = delta * variances[prior]
-                boxes.append(decoded(corners[prior], delta, given.get("code_type", "CORNER")))
+                box = decoded(anchors[prior], delta[:4] * scales[prior], code_type)
+                outline = outlined(corners[prior], variances[prior], delta[4:]) if extra else []
+                boxes.append([*box, *outline])
             kept = greedy(boxes, nms_param.get("nms_threshold", 0.3), eta=nms_param.get("eta", 1))
+            boxes = np.clip(boxes, 0, 1) if given.get("clip_results") else boxes
             found += [[image, label, scores[order[index]], *boxes[index]] for index in kept]
         found = sorted(found, key=lambda row: -row[2])[: given.get("keep_top_k")]
         rows += sorted(found, key=lambda row: row[1])
-    return np.array([[rows or [[image, *[-1] * 6] for image in range(len(loc))]]], float)
+    return np.array([[rows or [[image, *[-1] * (6 + extra)] for image in range(len(loc))]]], float)
 
 
 def normalized(x, scale, g, across_spatial, eps):

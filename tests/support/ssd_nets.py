@@ -118,3 +118,24 @@ def in_ssd_order(padded):
     """OpenCV's detections without their padding, by image, class and score."""
     rows = [row for row in padded.reshape(-1, 7).tolist() if any(row)]
     return np.array(sorted(rows, key=lambda row: (row[0], row[1], -row[2]))).reshape(1, 1, -1, 7)
+
+
+def random_relative(seed):
+    """As `random_detection`, for RefineDet, TextBoxes and TextBoxes++ in turn."""
+    given, settings = random_detection(seed, ties=seed % 2)
+    rng, kind = np.random.default_rng(seed), seed % 5
+    batch, count = len(given["loc"]), given["priors"].shape[2] // 4
+    if kind < 2:
+        given["coarse_conf"] = np.float32(rng.integers(0, 8, (batch, count * 2)) / 8)
+        settings |= some_of(rng, objectness_score=[0.25, 0.5])
+    if kind == 1:
+        settings["share_location"] = True
+        given["loc"], given["coarse_loc"] = np.float32(rng.normal(0, 0.4, (2, batch, count * 4)))
+    if kind == 2:
+        settings["clip_results"] = True
+    if kind > 2:
+        settings |= {"use_polygon": kind == 3, "code_type": "CENTER_SIZE"}
+        settings["variance_encoded_in_target"] = False
+        values = given["loc"].shape[1] // 4 * (12 if kind == 3 else 9)
+        given["loc"] = np.float32(rng.normal(0, 0.4, (batch, values)))
+    return given, settings

@@ -216,7 +216,7 @@ def test_bad_prior_settings(block, error, words):
         ("top_k: 30", "eta: 1.5", DefinitionError, "eta"),
         ("keep_top_k: 20", "clip: true normalized_bbox: false", DefinitionError, "fourth bottom"),
         ('top: "found"', 'bottom: "conf" top: "found"', ShapeError, "must be the image"),
-        ('top: "found"', 'bottom: ["conf", "loc"] top: "found"', UnsupportedError, "fifth"),
+        ('top: "found"', 'bottom: ["conf", "loc"] top: "found"', ShapeError, "coarse scores"),
         ("[0, 2, 3, 1]", "[0, 2, 2]", DefinitionError, "at most once"),
         ("[0, 2, 3, 1]", "[4]", ShapeError, "names an axis"),
     ],

@@ -3,6 +3,6 @@
 from .detection_output import DetectionOutput
 from .normalize import Normalize
 from .permute import Permute
-from .prior_box import PriorBox
+from .prior_box import PriorBox, PriorBoxClustered
 
-__all__ = ["DetectionOutput", "Normalize", "Permute", "PriorBox"]
+__all__ = ["DetectionOutput", "Normalize", "Permute", "PriorBox", "PriorBoxClustered"]

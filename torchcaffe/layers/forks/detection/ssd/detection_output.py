@@ -1,24 +1,32 @@
 """DetectionOutput."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from .....core.shapes import Shape, count, show
+from .....core.shapes import Shape
 from .....errors import ConversionError, DefinitionError, ShapeError, UnsupportedError
 from .....formats.schema import Message, enum_name, optional
 from .....kernels.modes import is_exporting
-from ....base import MANY, Layer
+from ....base import Layer
 from ....context import Context
+from ....forms import Form
+from ....plain import ssd as plain
 from ....registry import fork_layer
 from ..nms import suppress
+from .heads import check_coarse, check_heads, count_priors
 
 
 @fork_layer("DetectionOutput", block="detection_output_param")
 class DetectionOutput(Layer):
-    """SSD's box decoding and NMS. Each row is an image, a class, a score and four corners."""
+    """SSD's box decoding and NMS. Each row is an image, a class, a score and four corners.
 
-    bottom_count = (3, MANY)
-    refused_bottoms = unforced_bottoms = (0, 1, 2, 3)
+    RefineDet adds two bottoms, its coarse scores and offsets. TextBoxes++ adds an outline to a row.
+    """
+
+    bottom_count = (3, 5)
+    refused_bottoms = unforced_bottoms = (0, 1, 2, 3, 4)
     constant_tops = (0,)
     shapes_depend_on_values = True
     allows_in_place = False
@@ -26,8 +34,6 @@ class DetectionOutput(Layer):
     def __init__(self, spec: Message) -> None:
         # save_output_param and visualize write files and draw. They do not change the top.
         settings, nms = spec.detection_output_param, spec.detection_output_param.nms_param
-        if len(spec.bottom) > 4:
-            raise UnsupportedError("a fifth bottom, as in RefineDet, is not supported")
         self.num_classes: int = settings.num_classes
         self.share_location: bool = settings.share_location
         self.background_label_id: int = settings.background_label_id
@@ -41,6 +47,11 @@ class DetectionOutput(Layer):
         self.keep_top_k = _limit(settings.keep_top_k)
         self.normalized_bbox: bool = settings.normalized_bbox  # these two are OpenCV's
         self.clip: bool = settings.clip
+        self.clip_results: bool = settings.clip_results
+        self.outline_values = {None: 0, True: 8, False: 5}[optional(settings, "use_polygon")]
+        self._objectness_score: float = settings.objectness_score
+        self._is_refinedets = len(spec.bottom) == 5 or settings.HasField("objectness_score")
+        self._check_relatives(len(spec.bottom))
         if not self.num_classes:
             raise DefinitionError("give num_classes, counting the background")
         if not (self.nms_threshold >= 0 and 0 < self.eta <= 1):
@@ -50,27 +61,18 @@ class DetectionOutput(Layer):
         if self.clip and not self.normalized_bbox and len(spec.bottom) == 3:
             raise DefinitionError("to clip boxes in pixels, give the image as a fourth bottom")
 
-    def reshape(self, loc: Shape, conf: Shape, priors: Shape, *image: Shape) -> list[Shape]:
-        channels = (1, 2) if self.variance_encoded_in_target else (2,)
-        if len(priors) < 3 or priors[1] not in channels or priors[2] % 4 or count(priors[3:]) != 1:
-            raise ShapeError(f"the priors must have shape (1, 2, 4 * count), not {show(priors)}")
-        if not loc or loc[:1] != conf[:1]:
-            raise ShapeError(f"locations {show(loc)} and scores {show(conf)} differ in their batch")
-        number = priors[2] // 4
-        wanted = number * 4 * self._boxes_per_prior, number * self.num_classes
-        if (count(loc[1:]), count(conf[1:])) != wanted:
-            raise ShapeError(
-                f"{number} priors need {wanted[0]} location values and {wanted[1]} scores for each "
-                f"image, but there are {count(loc[1:])} and {count(conf[1:])}. Check num_classes "
-                "and the PriorBox layers; a fork that adds priors in its code, as FaceBoxes does, "
-                "is not supported"
-            )
-        if image and len(image[0]) != 4:
-            raise ShapeError(f"a fourth bottom must be the image, but is {show(image[0])}")
-        return [(1, 1, 1, 7)]
+    def reshape(self, loc: Shape, conf: Shape, priors: Shape, *extra: Shape) -> list[Shape]:
+        number = count_priors(priors, needs_variances=not self.variance_encoded_in_target)
+        values = (4 + self.outline_values) * self._boxes_per_prior
+        check_heads(loc, conf, number, values, self.num_classes)
+        if self._least_objectness(extra) is not None:
+            check_coarse(extra, loc[0], number, "a fourth bottom must be the image, or else ")
+            if self.clip and not self.normalized_bbox:
+                raise ShapeError("to clip boxes in pixels, the fourth bottom must be the image")
+        return [(1, 1, 1, 7 + self.outline_values)]
 
     def forward(
-        self, ctx: Context, loc: Tensor, conf: Tensor, priors: Tensor, *image: Tensor
+        self, ctx: Context, loc: Tensor, conf: Tensor, priors: Tensor, *extra: Tensor
     ) -> Tensor:
         if is_exporting():
             raise ConversionError(
@@ -82,27 +84,26 @@ class DetectionOutput(Layer):
         select = self.select
         if torch.compiler.is_compiling():  # which would start anew for each number of boxes
             select = torch.compiler.disable(select)
-        return select(*self.decode(loc, conf, priors, *image)).to(loc.dtype)
+        return select(*self.decode(loc, conf, priors, *extra)).to(loc.dtype)
 
     def decode(
-        self, loc: Tensor, conf: Tensor, priors: Tensor, *image: Tensor
+        self, loc: Tensor, conf: Tensor, priors: Tensor, *extra: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Boxes (N, priors, 1 or classes, 4) and scores (N, priors, classes)."""
-        wide = torch.promote_types(loc.dtype, torch.float32)
-        batch, number = loc.shape[0], priors.shape[2] // 4
-        # With the coordinates on the first axis, the arithmetic runs along long rows.
-        deltas = loc.to(wide).reshape(batch, number, self._boxes_per_prior, 4).permute(3, 0, 2, 1)
-        columns = priors[0].to(wide).reshape(priors.shape[1], 1, 1, number, 4)
-        columns, deltas = columns.permute(0, 4, 1, 2, 3).contiguous(), deltas.contiguous()
-        if not self.variance_encoded_in_target:
-            deltas = deltas * columns[1]
-        boxes = self._move(columns[0], deltas)
-        if self.clip and self.normalized_bbox:
-            boxes = boxes.clamp(0, 1)
-        elif self.clip:
-            ends = [boxes.new_ones(1, 1, 1, 1) * (size - 1) for size in image[0].shape[:1:-1]]
-            boxes = torch.minimum(boxes, torch.cat(ends * 2)).clamp(min=0)
-        return boxes.permute(1, 3, 2, 0), conf.to(wide).reshape(batch, number, self.num_classes)
+        """Boxes (N, priors, 1 or classes, 4 or more) and scores (N, priors, classes)."""
+        boxes = plain.decode_boxes(
+            loc,
+            priors,
+            extra[1] if len(extra) == 2 else None,
+            self._boxes_per_prior,
+            self.outline_values,
+            self.code_type,
+            self.variance_encoded_in_target,
+            0.0 if self.normalized_bbox else 1.0,
+        )
+        if self.clip:
+            boxes = plain.clip_boxes(boxes, None if self.normalized_bbox else extra[0])
+        least = self._least_objectness([x.shape for x in extra])
+        return boxes, plain.class_scores(conf, self.num_classes, next(iter(extra), None), least)
 
     def select(self, boxes: Tensor, scores: Tensor) -> Tensor:
         """The top, from what `decode` gives."""
@@ -111,25 +112,51 @@ class DetectionOutput(Layer):
             return self.no_detections(scores)[None, None]
         return torch.cat([rows[rows[:, 1].argsort(stable=True)] for rows in found])[None, None]
 
-    @staticmethod
-    def no_detections(scores: Tensor) -> Tensor:
+    def no_detections(self, scores: Tensor) -> Tensor:
         """The rows that stand in when the whole batch has none."""
         images = torch.arange(scores.shape[0], dtype=scores.dtype, device=scores.device)
-        return torch.cat([images[:, None], scores.new_full((scores.shape[0], 6), -1)], 1)
+        blanks = scores.new_full((scores.shape[0], 6 + self.outline_values), -1)
+        return torch.cat([images[:, None], blanks], 1)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form | None:
+        floor = self.confidence_threshold
+        return plain.DetectionOutput(
+            self.num_classes,
+            self.code_type,
+            None if floor == -torch.inf else floor,
+            self.nms_threshold,
+            self.top_k,
+            self.keep_top_k,
+            self.eta,
+            self.background_label_id,
+            self.share_location,
+            self.variance_encoded_in_target,
+            self.normalized_bbox,
+            self.clip,
+            self.clip_results,
+            self._least_objectness(bottoms[3:]),
+            self.outline_values,
+        )
 
     @property
     def _boxes_per_prior(self) -> int:
         return 1 if self.share_location else self.num_classes
 
-    def _move(self, priors: Tensor, deltas: Tensor) -> Tensor:
-        if self.code_type == "CORNER":
-            return priors + deltas
-        low, high = priors[:2], priors[2:]
-        size = high - low if self.normalized_bbox else high - low + 1
-        if self.code_type == "CORNER_SIZE":
-            return priors + deltas * torch.cat([size, size])
-        centre, half = deltas[:2] * size + (low + size / 2), deltas[2:].exp() * size / 2
-        return torch.cat([centre - half, centre + half])
+    def _least_objectness(self, extra: Sequence[Sequence[int]]) -> float | None:
+        """None unless a fourth bottom holds RefineDet's coarse scores. In SSD it is the image."""
+        is_refinedets = extra and (self._is_refinedets or len(extra[0]) != 4)
+        return self._objectness_score if is_refinedets else None
+
+    def _check_relatives(self, bottoms: int) -> None:
+        if self.outline_values and (
+            self.code_type != "CENTER_SIZE" or self.variance_encoded_in_target or self.clip
+        ):
+            raise UnsupportedError(
+                "use_polygon needs code_type: CENTER_SIZE, without variance_encoded_in_target or "
+                "clip; TextBoxes++ decodes its outlines in no other way"
+            )
+        if bottoms == 5 and not self.share_location:
+            raise DefinitionError("RefineDet's fifth bottom needs share_location: true")
 
     def _detect(self, image: int, boxes: Tensor, scores: Tensor) -> Tensor:
         """One image's rows, best first."""
@@ -137,7 +164,7 @@ class DetectionOutput(Layer):
         boxes = boxes[priors, 0 if self.share_location else labels]
         # All classes go through together, best first, so that the work ends at keep_top_k.
         kept = suppress(
-            boxes,
+            boxes[:, :4],
             self.nms_threshold,
             offset=0 if self.normalized_bbox else 1,
             must_touch=not self.normalized_bbox,
@@ -146,7 +173,8 @@ class DetectionOutput(Layer):
             groups=labels,
         )
         heads = [torch.full_like(scores, image), labels.to(scores.dtype), scores]
-        return torch.cat([torch.stack(heads, 1)[kept], boxes[kept]], 1)
+        boxes = boxes[kept].clamp(0, 1) if self.clip_results else boxes[kept]
+        return torch.cat([torch.stack(heads, 1)[kept], boxes], 1)
 
     def _candidates(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The labels, priors and scores that enter NMS: by score, then label, then prior."""

@@ -1,6 +1,6 @@
 """Normalize, with a learned scale."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from .....errors import ShapeError
 from .....formats.schema import Message
 from ....base import Diffs, Layer, Param
 from ....context import Context
+from ....forms import Form, holding
 from ....helpers import differ_only_in_ones, per_channel
+from ....plain.ssd import ScaledL2Norm
 from ....registry import fork_layer
 
 
@@ -65,6 +67,9 @@ class Normalize(Layer):
         if ctx.needs[1]:
             weight_diff = product.sum_to_size(scale.shape).reshape(weight.shape).to(weight.dtype)
         return x_diff, weight_diff
+
+    def as_torch(self, bottoms: Sequence[Shape], weight: Tensor) -> Form:
+        return holding(ScaledL2Norm(weight.numel(), self.across_spatial, self.eps), weight=weight)
 
     def _sum(self, x: Tensor) -> Tensor:
         return x.sum(list(range(1, x.dim() if self.across_spatial else 2)), keepdim=True)

@@ -1,5 +1,7 @@
 """PriorBox and DetectionOutput with OpenCV's conventions, which `torchcaffe.dnn` puts in place."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -23,9 +25,12 @@ class OpenCVDetectionOutput(DetectionOutput):
         super().__init__(spec)
         self.top_k = self.top_k or None
 
-    def reshape(self, loc: Shape, conf: Shape, priors: Shape, *image: Shape) -> list[Shape]:
-        super().reshape(loc, conf, priors, *image)
-        return [(1, 1, loc[0] * (self.keep_top_k or 1), 7)]
+    def reshape(self, loc: Shape, conf: Shape, priors: Shape, *extra: Shape) -> list[Shape]:
+        (top,) = super().reshape(loc, conf, priors, *extra)
+        return [(1, 1, loc[0] * (self.keep_top_k or 1), top[3])]
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> None:
+        return None
 
     def select(self, boxes: Tensor, scores: Tensor) -> Tensor:
         rows = torch.cat([self._detect(i, boxes[i], scores[i]) for i in range(len(boxes))])

@@ -1,5 +1,7 @@
 """Permute."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from .....core.shapes import Shape, show
@@ -7,6 +9,7 @@ from .....errors import DefinitionError, ShapeError
 from .....formats.schema import Message
 from ....base import Layer
 from ....context import Context
+from ....forms import Form
 from ....helpers import copied
 from ....registry import fork_layer
 
@@ -35,6 +38,10 @@ class Permute(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         axes = self._axes(g.dim())
         return g.permute([axes.index(axis) for axis in range(g.dim())])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        axes = self._axes(len(bottoms[0]))
+        return lambda x: x.permute(*axes).contiguous() if axes else x.clone()
 
     def _axes(self, count: int) -> list[int]:
         return [*self.order, *[axis for axis in range(count) if axis not in self.order]]

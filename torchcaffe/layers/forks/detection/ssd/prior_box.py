@@ -1,21 +1,28 @@
-"""PriorBox."""
+"""PriorBox and PriorBoxClustered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf, sqrt
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .....core.shapes import Shape, show
 from .....errors import DefinitionError, ShapeError, UnsupportedError
-from .....formats.schema import Message
+from .....formats.schema import Message, enum_name
 from .....kernels.modes import is_exporting
 from ....base import Diffs, Layer
 from ....context import Context
+from ....forms import Form
+from ....plain import ssd as plain
 from ....registry import fork_layer
 
 Pair = tuple[float, float]  # across, then down
+
+# FaceBoxes repeats the squares of these two sizes, moved by so many pixels along each axis.
+_FACEBOXES_MOVES = {32: [-16.0, -8.0, 0.0, 8.0], 64: [-16.0, 0.0]}
 
 
 @dataclass(frozen=True)
@@ -28,33 +35,21 @@ class Priors:
     clip: bool
     step: Pair | None
     image: Pair | None
+    shifts: tuple[Pair, ...] = ()  # in pixels, for each size
 
-    def lay_out(
-        self, cells: Shape, picture: Shape, dtype: torch.dtype, device: torch.device
-    ) -> Tensor:
-        """The top, for a map and a picture of those heights and widths."""
-        wide = torch.promote_types(dtype, torch.float32)
-        # A row for each of a cell's boxes.
-        rows = [(*offset, *size) for size in self.sizes for offset in self.offsets]
-        boxes = torch.tensor(rows, dtype=wide, device=device)
-        edges = []
-        for axis in (0, 1):
-            count = cells[1 - axis]
-            extent = boxes.new_ones(1) * (self.image[axis] if self.image else picture[1 - axis])
-            step = self.step[axis] if self.step else extent / count
-            indices = torch.arange(count, dtype=wide, device=device)
-            centres = (indices[:, None] + boxes[:, axis]) * step
-            for side in (-0.5, 0.5):
-                edge = (centres + side * boxes[:, 2 + axis]) / extent
-                edges.append(edge.unsqueeze(axis).expand(*cells, -1))
-        left, right, top, bottom = edges
-        corners = torch.stack([left, top, right, bottom], 3)
-        corners = corners.clamp(0, 1) if self.clip else corners
-        variances = torch.tensor(self.variance, dtype=wide, device=device).expand_as(corners)
-        return torch.stack([corners, variances]).reshape(1, 2, -1).to(dtype)
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of the plain module, which are also its function's."""
+        lists = map(list, (self.sizes, self.offsets, self.variance))
+        return *lists, self.clip, self.step, self.image, list(self.shifts) or None
 
 
-_laid_out = lru_cache(maxsize=32)(Priors.lay_out)
+@lru_cache(maxsize=32)
+def _laid_out(
+    priors: Priors, cells: Shape, picture: Shape, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    shaped = (torch.empty(0, 0, *sides, dtype=dtype, device=device) for sides in (cells, picture))
+    boxes: Tensor = plain.prior_boxes(*shaped, *priors.arguments())
+    return boxes
 
 
 @fork_layer("PriorBox", block="prior_box_param")
@@ -75,14 +70,20 @@ class PriorBox(Layer):
         opencv = self.follows_opencv or any(
             getattr(settings, name) for name in ("width", "height", "offset_h", "offset_w")
         )
+        layout = enum_name(settings, "layout")
         image = _pair(settings, "img_size", "img_w", "img_h")
+        shifts: tuple[Pair, ...] = ()
+        sizes = _listed_sizes(settings)
+        if not sizes:
+            sizes, shifts = _derived_sizes(settings, whole=not opencv and layout != "TEXTBOXES")
         self.priors = Priors(
-            _listed_sizes(settings) or _derived_sizes(settings, whole=not opencv),
+            sizes,
             _offsets(settings),
             _variance(settings),
-            settings.clip if settings.HasField("clip") else opencv,
+            settings.clip if settings.HasField("clip") else opencv or layout == "TEXTBOXES",
             _pair(settings, "step", "step_w", "step_h"),
             None if self.follows_opencv else image,
+            shifts,
         )
 
     def reshape(self, features: Shape, image: Shape) -> list[Shape]:
@@ -95,19 +96,42 @@ class PriorBox(Layer):
         return [(1, 2, features[2] * features[3] * per_cell * 4)]
 
     def forward(self, ctx: Context, features: Tensor, image: Tensor) -> Tensor:
-        arguments = (features.shape[2:], image.shape[2:], features.dtype, features.device)
         if torch.compiler.is_compiling() or is_exporting() or type(features) is not Tensor:
-            return self.priors.lay_out(*arguments)
+            boxes: Tensor = plain.prior_boxes(features, image, *self.priors.arguments())
+            return boxes
+        arguments = (features.shape[2:], image.shape[2:], features.dtype, features.device)
         return _laid_out(self.priors, *arguments).clone()
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return None
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.PriorBox(*self.priors.arguments())
+
     def describe(self) -> dict[str, object]:
         return {name: value for name, value in vars(self.priors).items() if value}
 
 
-def _derived_sizes(settings: Message, whole: bool) -> tuple[Pair, ...]:
+@fork_layer("PriorBoxClustered", block="prior_box_param")
+class PriorBoxClustered(PriorBox):
+    """Intel's default boxes, whose widths and heights are listed."""
+
+    def __init__(self, spec: Message) -> None:
+        settings = spec.prior_box_param
+        if not settings.width or not all(side > 0 for side in (*settings.width, *settings.height)):
+            raise DefinitionError("give at least one width, and only widths and heights above 0")
+        self.priors = Priors(
+            _paired_sizes(settings),
+            _offsets(settings),
+            _variance(settings),
+            settings.clip,
+            _pair(settings, "step", "step_w", "step_h"),
+            _pair(settings, "img_size", "img_w", "img_h"),
+        )
+
+
+def _derived_sizes(settings: Message, whole: bool) -> tuple[tuple[Pair, ...], tuple[Pair, ...]]:
+    """The sizes of a cell's boxes, and their shifts if any has one."""
     smallest, largest = list(settings.min_size), list(settings.max_size)
     if not smallest or not all(0 < size < 2**31 for size in (*smallest, *largest)):
         raise DefinitionError("give at least one min_size, and only sizes above 0")
@@ -117,12 +141,18 @@ def _derived_sizes(settings: Message, whole: bool) -> tuple[Pair, ...]:
         raise DefinitionError("each max_size must be above its min_size")
     if whole:  # prior_box_layer.cpp holds both in ints
         smallest, largest = list(map(int, smallest)), list(map(int, largest))
-    ratios, sizes = _aspect_ratios(settings), []
+    ratios, is_dense = _aspect_ratios(settings), enum_name(settings, "layout") == "FACEBOXES"
+    sizes: list[Pair] = []
+    shifts: list[Pair] = []
     for index, side in enumerate(smallest):
-        squares = [side, sqrt(side * largest[index])] if largest else [side]
-        sizes += [(float(square), float(square)) for square in squares]
-        sizes += [(side * sqrt(ratio), side / sqrt(ratio)) for ratio in ratios]
-    return tuple(sizes)
+        moves = _FACEBOXES_MOVES.get(side, [0.0]) if is_dense else [0.0]
+        square = float(side - 1 if is_dense else side)
+        others = [(sqrt(side * largest[index]),) * 2] if largest else []
+        others += [(side * sqrt(ratio), side / sqrt(ratio)) for ratio in ratios]
+        sizes += [(square, square)] * len(moves) ** 2 + others
+        shifts += [(across, down) for down in moves for across in moves]
+        shifts += [(0.0, 0.0)] * len(others)
+    return tuple(sizes), tuple(shifts) if any(map(any, shifts)) else ()
 
 
 def _aspect_ratios(settings: Message) -> list[float]:
@@ -137,10 +167,15 @@ def _aspect_ratios(settings: Message) -> list[float]:
 
 
 def _listed_sizes(settings: Message) -> tuple[Pair, ...]:
+    sizes = _paired_sizes(settings)
+    if sizes and (settings.min_size or settings.max_size or _aspect_ratios(settings)):
+        raise DefinitionError("give width and height, or min_size, max_size and aspect_ratio")
+    return sizes
+
+
+def _paired_sizes(settings: Message) -> tuple[Pair, ...]:
     if len(settings.width) != len(settings.height):
         raise DefinitionError("give one height for each width")
-    if settings.width and (settings.min_size or settings.max_size or _aspect_ratios(settings)):
-        raise DefinitionError("give width and height, or min_size, max_size and aspect_ratio")
     return tuple(zip(settings.width, settings.height, strict=True))
 
 
@@ -153,7 +188,10 @@ def _offsets(settings: Message) -> tuple[Pair, ...]:
             "more than two of offset_h and offset_w are not supported: OpenCV, which defines "
             "them, then leaves part of the top unwritten"
         )
-    return tuple(zip(across, down, strict=True)) or ((settings.offset, settings.offset),)
+    offsets = tuple(zip(across, down, strict=True)) or ((settings.offset, settings.offset),)
+    if settings.denser_prior_boxes or enum_name(settings, "layout") == "TEXTBOXES":
+        return (*offsets, (offsets[0][0], 1.0))  # each box again, on its cell's lower edge
+    return offsets
 
 
 def _variance(settings: Message) -> tuple[float, ...]:
@@ -168,8 +206,8 @@ def _pair(settings: Message, both: str, across: str, down: str) -> Pair | None:
     if not (apart or settings.HasField(both)):
         return None
     pair = (
-        getattr(settings, across if apart else both),
-        getattr(settings, down if apart else both),
+        float(getattr(settings, across if apart else both)),
+        float(getattr(settings, down if apart else both)),
     )
     if (apart and settings.HasField(both)) or not min(pair) > 0:
         raise DefinitionError(f"give either {both}, or both {down} and {across}, above 0")
