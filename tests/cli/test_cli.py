@@ -116,11 +116,12 @@ def test_a_label_that_stdout_cannot_encode_is_escaped(run, pixels, monkeypatch):
 
 def test_predict_prints_the_top_classes(run, pixels, tmp_path):
     (tmp_path / "labels").write_bytes("\ufeffblue\r\ngreen\r\nrougé\r\n\r\n".encode())
-    assert run("predict n w a.png --labels labels --top 2").splitlines() == [
+    assert run("predict n w a.png --labels labels --top 2 --mean 0").splitlines() == [
         "a.png",
         "  means:",
         "     12.500000  2  rougé",
         "     11.500000  1  green",
+        "images for 'x': bgr, 0 to 255, resized to 2x4 with smoothing, mean 0, scale 1",
     ]
 
 

@@ -2,26 +2,27 @@
 
 import argparse
 import re
+import sys
 import zipfile
 from collections import defaultdict
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
-import torch
 
 from ..core.arrays import Array
 from ..core.options import add_allow_python, add_net_options, net_options
 from ..core.shapes import count, show
-from ..errors import CaffeError, FormatError, ShapeError, UsageError, printable, quoted
-from ..formats import read_definition
-from ..formats.files import check_destination, read_text, refuse_overwriting, replacing
+from ..errors import CaffeError, ShapeError, UsageError, printable, quoted
+from ..formats.files import FilePath, check_destination, refuse_overwriting, replacing
 from ..graph.dialects import add_fork_option
 from ..module import load
 from ..runtime import optimize
 from ..runtime.net_module import NetModule
-from .predict_inputs import add_input_options, read_input
-from .predict_transform import Preparation, preparations
+from .predict_boxes import Detector, add_box_options, picture_destinations
+from .predict_inputs import add_input_options
+from .predict_labels import Labels, read_labels
+from .predict_transform import Reader, readers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a blob to report instead of the net's outputs; repeat for several",
     )
-    group.add_argument("--labels", metavar="FILE", help="class names, one a line")
+    group.add_argument("--labels", metavar="FILE", help="class names, one a line, or a label map")
     group.add_argument("--top", type=int, default=5, help="how many classes to print (default: 5)")
     group.add_argument(
         "-o",
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write the blobs to a .npz file by name, or one blob to a .npy file",
     )
+    add_box_options(parser)
     add_net_options(parser)
     add_fork_option(parser)
     add_allow_python(parser)
@@ -66,28 +68,41 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--top must be at least 1")
     options = {"outputs": args.blob, "strict": args.strict, "device": args.device}
     options |= {"fork_options": args.fork_options, "allow_python": args.allow_python}
-    definition = read_definition(args.prototxt)
-    loaded = load(definition, args.weights, **options, **net_options(args)).requires_grad_(False)
+    loaded = load(args.prototxt, args.weights, **options, **net_options(args))
+    loaded.requires_grad_(False)
     # The copy computes as in TEST, and a Python layer may hold what cannot be copied.
     model = loaded if loaded.training or args.allow_python else optimize(loaded)
-    runs, labels = _runs(model, args.inputs), _read_labels(args.labels)
-    prepare = preparations(definition, model, args)
+    runs, labels = _runs(model, args.inputs), read_labels(args.labels)
+    reading = readers(loaded, runs, args)
+    detector = Detector(loaded, labels, args)
+    sources = [args.prototxt, args.weights, args.labels, args.train_val]
+    sources += [reader.mean_file for reader in reading.values()]
+    sources += [path for files in runs for path in files.values()]
     if args.save:
-        means = [preparation.mean_file for preparation in prepare.values()]
-        _check_destination(args, model, [*means, *(path for run in runs for path in run.values())])
+        _check_destination(args, model, sources)
+    drawings = picture_destinations(args, detector, runs, sources)
+    for reader in dict.fromkeys(reading.values()):
+        print(reader.description, file=sys.stderr)
 
     saved: dict[str, list[Array]] = defaultdict(list)
-    for files in runs:
-        title = printable(", ".join(files.values()))
-        results = _run_model(model, files, prepare, args)
-        if labels and not any(_scores(blob).shape[1] == len(labels) for blob in results.values()):
+    for files, drawing in zip(runs, drawings, strict=True):
+        chosen = {name: reading[name, path] for name, path in files.items()}
+        results = _run_model(model, files, chosen)
+        boxes = detector.boxes(results, files, chosen)
+        widths = {_scores(blob).shape[1] for blob in results.values()}
+        if labels and not boxes and len(labels) not in widths:
             shapes = ", ".join(f"{name!r} {show(blob.shape)}" for name, blob in results.items())
             raise UsageError(f"{args.labels} has {len(labels)} labels, but the blobs are {shapes}")
-        print(title)
+        print(printable(", ".join(files.values())))
         for name, blob in results.items():
-            _print_blob(printable(name), blob, labels, args.top)
+            if name in boxes:
+                detector.print(name, boxes[name])
+            else:
+                _print_blob(printable(name), blob, labels, args.top)
             if args.save:
                 saved[name].append(blob)
+        if drawing:
+            detector.draw(files, boxes, drawing)
     if args.save:
         _save(args.save, {name: _joined(name, parts) for name, parts in saved.items()})
     return 0
@@ -108,38 +123,16 @@ def _runs(model: NetModule, given: list[str]) -> list[dict[str, str]]:
 
 
 def _run_model(
-    model: NetModule,
-    files: dict[str, str],
-    prepare: dict[str, Preparation],
-    args: argparse.Namespace,
+    model: NetModule, files: dict[str, str], chosen: dict[str, Reader]
 ) -> dict[str, Array]:
-    inputs = {
-        name: read_input(path, model.input_shapes[name], prepare[name].size, args)
-        for name, path in files.items()
-    }
-    # Labels and the like are left as they are.
-    pictures = [
-        name for name, batch in inputs.items() if batch.ndim == 4 and batch.shape[2:] != (1, 1)
-    ]
+    inputs = [chosen[name].read(path) for name, path in files.items()]
     try:
-        for name, batch in inputs.items():
-            is_picture = name in (pictures or list(inputs)[:1])
-            if is_picture or prepare[name].from_layer:
-                inputs[name] = prepare[name].apply(batch)
-        results = model(*[torch.tensor(batch, device=args.device) for batch in inputs.values()])
+        results = model(*inputs)
     except CaffeError as error:
         raise type(error)(f"{', '.join(files.values())}: {error}") from None
     if not isinstance(results, dict):
         results = {model.output_names[0]: results}
     return {name: tensor.numpy(force=True) for name, tensor in results.items()}
-
-
-def _read_labels(path: str | None) -> list[str]:
-    if path is None:
-        return []
-    if not (text := read_text(path).rstrip()):
-        raise FormatError(f"{path}: this file is empty; write a class's name on each line")
-    return [printable(line.replace("\t", " ").strip()) for line in text.split("\n")]
 
 
 def _scores(blob: Array) -> Array:
@@ -148,7 +141,7 @@ def _scores(blob: Array) -> Array:
     return blob.reshape(blob.shape[:2]) if is_scores else np.empty((0, 0))
 
 
-def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
+def _print_blob(name: str, blob: Array, labels: Labels, top: int) -> None:
     scores = _scores(blob)
     if not scores.size:
         if blob.size <= 1:
@@ -159,12 +152,12 @@ def _print_blob(name: str, blob: Array, labels: list[str], top: int) -> None:
     for item, row in enumerate(scores):
         print(f"  {name}[{item}]:" if len(scores) > 1 else f"  {name}:")
         for index in np.argsort(-row, kind="stable")[:top]:
-            label = f"  {labels[index]}" if len(labels) == len(row) else ""
+            label = f"  {labels.get(index, '')}" if len(labels) == len(row) else ""
             print(f"    {row[index]:10.6f}  {index:{len(str(len(row) - 1))}d}{label}")
 
 
 def _check_destination(
-    args: argparse.Namespace, model: NetModule, sources: list[str | None]
+    args: argparse.Namespace, model: NetModule, sources: list[FilePath | None]
 ) -> None:
     suffix = Path(args.save).suffix
     if suffix not in (".npy", ".npz"):
@@ -174,7 +167,7 @@ def _check_destination(
             f"{args.save}: a .npy file holds one blob, but there are {quoted(model.output_names)}; "
             "choose one with --blob, or save a .npz file"
         )
-    refuse_overwriting(args.save, [args.prototxt, args.weights, args.labels, args.mean, *sources])
+    refuse_overwriting(args.save, sources)
     check_destination(args.save)
 
 

@@ -1,90 +1,134 @@
-"""How `predict` prepares each input: as the options say, or else as its data layer would."""
+"""Turns the files given to `predict` into input blobs."""
 
 import argparse
-from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..core.arrays import Array
-from ..core.options import net_options
 from ..core.shapes import Shape, show
-from ..errors import DefinitionError, ShapeError
-from ..formats import Definition
-from ..formats.files import require_file
-from ..graph import Node, resolve
-from ..layers.stock.sources import DataStandIn
-from ..runtime.net_module import NetModule
-from .predict_inputs import parse_mean, read_mean_image, subtract_mean
+from ..errors import FormatError, ShapeError, UsageError, printable
+from ..formats.arrays import is_npy, read_npy
+from ..module import CaffeModule
+from ..module.model import selection_of
+from ..preprocessing import transform
+from ..preprocessing.data_layers import named_layer, own_layer
+from ..preprocessing.geometry import Geometry
+from ..preprocessing.means import fitted, given_mean, layers_mean, listing
 
 
-@dataclass(frozen=True)
-class Preparation:
-    size: Shape | None  # the height and width that an image is first resized to
-    crop: int = 0
-    mean: Array = field(default_factory=lambda: np.zeros(1, np.float32))
-    scale: float = 1.0
-    mean_file: str | None = None
-    from_layer: bool = False
+class PictureReader:
+    """Prepares images by `transform`."""
 
-    def apply(self, batch: Array) -> Array:
-        """The crop is at the centre, as in TEST. Caffe's mirroring is random, so it is left out."""
-        if self.crop:
-            if batch.ndim != 4 or min(batch.shape[2:]) < self.crop:
-                raise ShapeError(
-                    f"its shape {show(batch.shape)} is too small for the data layer's crop_size "
-                    f"{self.crop}; give a larger one, or --no-transform"
-                )
-            top, left = ((side - self.crop) // 2 for side in batch.shape[2:])
-            batch = batch[:, :, top : top + self.crop, left : left + self.crop]
-        return subtract_mean(batch, self.mean) * np.float32(self.scale)
+    def __init__(self, model: CaffeModule, name: str, path: str, args: argparse.Namespace) -> None:
+        shape = model.input_shapes[name]
+        if len(shape) != 4 or shape[1] not in (1, 3):
+            raise UsageError(
+                f"{path}: an input of shape {show(shape)} is no image; give a .npy file"
+            )
+        self.prepare = transform(
+            model,
+            _mean_option(args.mean),
+            args.scale,
+            args.channel_order,
+            args.resize,
+            args.crop,
+            args.antialias,
+            train_val=args.train_val or not args.no_transform,
+            transpose=args.transpose,
+            input_name=name,
+        )
+        self.device = args.device
+        self.mean_file = self.prepare.settings.mean_file
+        self.description = f"images for {name!r}: {self.prepare.describe()}"
+
+    def read(self, path: str) -> Tensor:
+        try:
+            return self.prepare(path)[None].to(self.device)
+        except FormatError:
+            raise FormatError(f"{path}: this is neither an image nor a .npy file") from None
 
 
-def preparations(
-    definition: Definition, model: NetModule, args: argparse.Namespace
-) -> dict[str, Preparation]:
-    found = {name: Preparation(tuple(model.input_shapes[name][2:])) for name in model.input_names}
-    for node in [] if args.no_transform else _transforming_layers(definition, args):
-        if (name := node.tops[0].name) in found:
-            place = f"{node.label} of {definition.source}"
-            found[name] = _as_layer(node, found[name], place, needs_mean=not args.mean)
-    for name, preparation in found.items():
-        mean = parse_mean(args.mean) if args.mean else preparation.mean
-        scale = preparation.scale if args.scale is None else args.scale
-        # The database's images had the size of their mean.
-        is_sized_by_mean = preparation.size is None and mean.ndim > 1
-        size = mean.shape[-2:] if is_sized_by_mean else preparation.size
-        found[name] = replace(preparation, size=size, mean=mean, scale=scale)
+class ArrayReader:
+    """Arrays are in the blob's layout, and may be prepared already. So they are never resized,
+    and no file that the user did not name applies to them."""
+
+    def __init__(self, model: CaffeModule, name: str, args: argparse.Namespace) -> None:
+        selection, self.shape = selection_of(model), model.input_shapes[name]
+        layer = None if args.no_transform else own_layer(selection, Path(args.prototxt), name)
+        is_picture = name in _picture_inputs(model.input_shapes)  # labels stay as they are
+        if args.train_val and is_picture:
+            layer = named_layer(args.train_val, selection.definition, name)
+        mean, scale = (_mean_option(args.mean), args.scale) if layer or is_picture else (None, None)
+        if mean is None and layer:
+            chosen = layers_mean(layer, self.shape[1] if len(self.shape) > 1 else 1)
+        else:
+            chosen = given_mean(0 if mean is None else mean)
+        self.mean, self.mean_file = torch.from_numpy(chosen.values), chosen.file
+        self.scale = (layer.scale if layer else 1) if scale is None else scale
+        self.geometry, self.device = Geometry(crop=layer.crop if layer else None), args.device
+        mean_words = str(chosen.file or listing(chosen.values.tolist()))
+        self.description = printable(
+            f"arrays for {name!r}: {self.geometry}, mean {mean_words}, scale {self.scale:.6g}"
+            + (f"; by {layer.place}" if layer else "")
+        )
+
+    def read(self, path: str) -> Tensor:
+        batch = torch.from_numpy(read_npy(path))
+        batch = batch[None] if batch.dim() == len(self.shape) - 1 else batch
+        try:
+            if self.geometry.crop and batch.dim() != 4:
+                raise ShapeError(f"its shape {show(batch.shape)} has no centre to crop")
+            batch = self.geometry.cropped(batch)
+            return ((batch - self._mean_for(batch)) * self.scale).to(self.device)
+        except ShapeError as error:
+            raise ShapeError(f"{path}: {error}") from None
+
+    def _mean_for(self, batch: Tensor) -> Tensor:
+        mean = self.mean
+        if mean.numel() == 1:
+            return mean.reshape(())
+        if mean.shape == batch.shape[1:2]:
+            return mean.reshape(-1, *[1] * (batch.dim() - 2))
+        if batch.dim() == 4 and mean.dim() in (2, 3):
+            mean = fitted(mean.reshape(-1, *mean.shape[-2:]), *batch.shape[2:])
+        if mean.shape != batch.shape[1:]:
+            raise ShapeError(
+                f"a mean of shape {show(self.mean.shape)} does not fit an input of shape "
+                f"{show(batch.shape)}; give --mean one value for each channel"
+            )
+        return mean
+
+
+Reader = PictureReader | ArrayReader
+
+
+def readers(
+    model: CaffeModule, runs: list[dict[str, str]], args: argparse.Namespace
+) -> dict[tuple[str, str], Reader]:
+    """By an input's name and a file for it."""
+    made: dict[tuple[str, bool], Reader] = {}
+    found = {}
+    for name, path in (pair for files in runs for pair in files.items()):
+        if (key := (name, is_array := is_npy(path))) not in made:
+            made[key] = (
+                ArrayReader(model, name, args)
+                if is_array
+                else PictureReader(model, name, path, args)
+            )
+        found[name, path] = made[key]
     return found
 
 
-def _transforming_layers(definition: Definition, args: argparse.Namespace) -> list[Node]:
-    """Caffe gives a transform_param no effect in an Input or a Python layer."""
-    if not any(layer.HasField("transform_param") for layer in definition.message.layer):
-        return []
-    return [
-        node
-        for node in resolve(definition, **net_options(args)).nodes
-        if isinstance(node.layer, DataStandIn)
-        and node.tops
-        and node.message.HasField("transform_param")
-        and not node.message.HasField("python_param")
-    ]
+def _picture_inputs(shapes: dict[str, Shape]) -> list[str]:
+    sized = [name for name, shape in shapes.items() if len(shape) == 4 and shape[2:] != (1, 1)]
+    return sized or list(shapes)[:1]
 
 
-def _as_layer(node: Node, plain: Preparation, place: str, needs_mean: bool) -> Preparation:
-    message, settings = node.message, node.message.transform_param
-    size, scale = (None if settings.crop_size else plain.size), settings.scale
-    images = message.image_data_param
-    if settings.crop_size and images.new_height and images.new_width:
-        size = (images.new_height, images.new_width)
-    if message.HasField("window_data_param"):  # it warps to the crop, and has its own scale
-        size, scale = (settings.crop_size,) * 2, message.window_data_param.scale
-    mean = np.array(settings.mean_value or [0], np.float32)
-    if settings.mean_file and needs_mean:
-        if settings.mean_value:
-            raise DefinitionError(f"{place}: give mean_file or mean_value, not both")
-        require_file(
-            settings.mean_file, f"the mean_file in the transform_param of {place}; or give --mean"
-        )
-        mean = read_mean_image(settings.mean_file)
-    return Preparation(size, settings.crop_size, mean, scale, settings.mean_file, from_layer=True)
+def _mean_option(text: str | None) -> Array | str | None:
+    try:
+        return np.array(text.split(","), np.float32) if text else None
+    except ValueError:
+        return text
