@@ -14,16 +14,16 @@ from torch.export import Dim, ExportedProgram
 from torchcaffe.core.extras import require
 from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
-from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.module import CaffeModule
 from torchcaffe.module.model import files_of
-from torchcaffe.runtime.net_module import program_of, source_of
+from torchcaffe.runtime.net_module import source_of
 
 from . import detections
 from .check import Check, compare, describe, random_inputs, repeatable, worst
 from .destinations import keep_trained
 from .free_sizes import FreeSizes, choose_sizes
 from .onnx import graph as onnx_graph
-from .running import layers_of, run, traceable_keys, working_copy
+from .running import discrete_outputs, layers_of, run, traceable_keys, working_copy
 from .trees import tree_leaves
 
 _CHATTY = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
@@ -134,7 +134,7 @@ def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedPro
 
 
 def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runner) -> Check:
-    checks, discrete = [], _discrete_outputs(model)
+    checks, discrete = [], discrete_outputs(model)
     for shapes in sizes.checked:
         inputs = random_inputs(shapes)
         with repeatable(), _explaining(model, f"a graph that runs on {describe(shapes)}"):
@@ -144,19 +144,6 @@ def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runn
             want = run(model, inputs)
         checks.append(compare(output, describe(shapes), want, got, discrete))
     return worst(checks)
-
-
-def _discrete_outputs(model: CaffeModule) -> list[str]:
-    program, children = program_of(model), dict(model.named_modules(remove_duplicate=False))
-    discrete = {
-        top
-        for step in program.steps
-        if isinstance(module := children[step.key], LayerModule) and step.unit is None
-        for index, top in enumerate(step.tops)
-        if index in module.layer.discrete_tops
-    }
-    outputs = zip(model.output_names, program.outputs, strict=True)
-    return [name for name, value in outputs if value in discrete]
 
 
 @contextmanager

@@ -15,10 +15,11 @@ from . import state_files
 from .check import Check
 from .destinations import CAFFE_SUFFIXES, keep_trained
 from .exports import to_onnx, to_pt2
+from .to_torch import to_source
 from .weights import NetOptions, convert_weights, read
 
 _EXPORTS = {".onnx": to_onnx, ".pt2": to_pt2}
-SUFFIXES = (*state_files.SUFFIXES, *CAFFE_SUFFIXES, *_EXPORTS)
+SUFFIXES = (*state_files.SUFFIXES, *CAFFE_SUFFIXES, *_EXPORTS, ".py")
 
 
 def convert(
@@ -44,7 +45,7 @@ def convert(
         raise UsageError(f"{output}: only {' and '.join(_EXPORTS)} can leave NMS out")
     if zero_state and suffix not in _EXPORTS:
         raise UsageError(f"{output}: a zero state applies only to {' and '.join(_EXPORTS)}")
-    if suffix not in _EXPORTS:
+    if suffix not in (*_EXPORTS, ".py"):
         return convert_weights(prototxt, options, weights, output, strict, verify, fork_options)
     selection = Selection.of(prototxt, **options)
     refuse_overwriting(output, [selection.source, weights])
@@ -56,6 +57,10 @@ def convert(
         source.graph, quiet=True
     )  # some faults, such as an ambiguous Crop, matter only in a run
     keep_trained(output, (), source.filled)
+    if suffix == ".py":
+        refuse_overwriting(Path(output).with_suffix(".pt"), [selection.source, weights])
+        keep_trained(Path(output).with_suffix(".pt"), (), source.filled)
+        return to_source(source.module(), output, verify=verify)
     return _EXPORTS[suffix](
         source.module(), output, free_size=free_size, nms=nms, zero_state=zero_state, verify=verify
     )

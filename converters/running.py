@@ -71,6 +71,19 @@ def run(model: CaffeModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return result if isinstance(result, dict) else {model.output_names[0]: result}
 
 
+def discrete_outputs(model: CaffeModule) -> list[str]:
+    program, children = program_of(model), dict(model.named_modules(remove_duplicate=False))
+    discrete = {
+        top
+        for step in program.steps
+        if isinstance(module := children[step.key], LayerModule) and step.unit is None
+        for index, top in enumerate(step.tops)
+        if index in module.layer.discrete_tops
+    }
+    outputs = zip(model.output_names, program.outputs, strict=True)
+    return [name for name, value in outputs if value in discrete]
+
+
 def computes_as(layer: Layer, kind: type[_Kind]) -> TypeGuard[_Kind]:
     """A subclass does, unless it has a forward of its own."""
     return isinstance(layer, kind) and type(layer).forward is kind.forward

@@ -19,12 +19,14 @@ from .errors import (
 
 if TYPE_CHECKING:
     from . import data, dnn, formats, solvers
+    from .converters.to_torch import to_torch
     from .core.blob import Blob
     from .core.fillers import Filler
     from .layers import Context, Layer, Param, layer_types, register_layer
     from .module import CaffeModule, load
     from .module.pickling import restore
     from .net import Net
+    from .preprocessing import transform
     from .runtime import optimize
     from .solvers import Solver
 
@@ -59,6 +61,8 @@ __all__ = [
     "register_layer",
     "restore",
     "solvers",
+    "to_torch",
+    "transform",
     "tune_allocator",
 ]
 
@@ -78,6 +82,8 @@ _HOMES = {
     "optimize": "runtime",
     "register_layer": "layers",
     "restore": "module.pickling",
+    "to_torch": "converters.to_torch",
+    "transform": "preprocessing",
 }
 
 

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         required=True,
-        help="its extension picks the format: .pt, .safetensors, .caffemodel, .h5, .onnx or .pt2; "
-        "for a mean file, .npy or .binaryproto",
+        help="its extension picks the format: .pt, .safetensors, .caffemodel, .h5, .onnx, .pt2, or "
+        ".py with a .pt beside it; for a mean file, .npy or .binaryproto",
     )
     parser.add_argument(
         "--blob",

@@ -18,11 +18,13 @@ from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.formats.schema import Message
 from torchcaffe.module import CaffeModule, load
 from torchcaffe.module.model import files_of, selection_of
+from torchcaffe.module.stock import StockModule, origin_of
 
 from ..check import Check, compare, describe, worst
 from ..destinations import keep_trained, require_place_for_text, require_place_for_weights
 from ..probing import Shapes, batch_axes
 from ..running import layers_of, traceable_keys
+from ..to_torch.way_back import as_loaded
 from ..trees import tree_flatten_with_path, tree_map_only
 from .assembly import Assembly
 from .caffe_layers import kept_whole, unchanged_net
@@ -53,13 +55,25 @@ def to_caffe(
     if Path(prototxt).resolve() == Path(weights).resolve():
         raise UsageError(f"{prototxt}: the definition and the weights need two files")
     sources = [file for m in model.modules() if isinstance(m, CaffeModule) for file in files_of(m)]
+    sources += [
+        Path(f) for m in model.modules() if isinstance(m, StockModule) for f in origin_of(m).files
+    ]
     for output in (prototxt, weights):
         refuse_overwriting(output, sources)
     require_place_for_text(prototxt)
     require_place_for_weights(weights)
     args = (example_inputs,) if isinstance(example_inputs, Tensor) else tuple(example_inputs)
+    original = model
+    if isinstance(model, StockModule):
+        with _evaluating(model):
+            model = as_loaded(model) or model
 
-    with _evaluating(model), replacing(prototxt) as new_prototxt, replacing(weights) as new_weights:
+    with (
+        _evaluating(original),
+        _evaluating(model),
+        replacing(prototxt) as new_prototxt,
+        replacing(weights) as new_weights,
+    ):
 
         def write(net: Message, stored: StoredWeights) -> None:
             blobs = ((layer.name, blob) for layer in stored.layers for blob in layer.blobs.values())
@@ -75,13 +89,13 @@ def to_caffe(
                 return None
             # Its files may hold more than it returns.
             written = _reloaded(new_prototxt, new_weights, selection_of(model).outputs)
-            trials = Trials(model, args, model.input_names, model.output_names, written)
+            trials = Trials(original, args, model.input_names, model.output_names, written)
             return _verify(trials, prototxt)
 
         assembly = _translated(model, args, input_names, output_names)
         write(*assembly.build())
         written = _reloaded(new_prototxt, new_weights)
-        trials = Trials(model, args, list(assembly.inputs), list(assembly.outputs), written)
+        trials = Trials(original, args, list(assembly.inputs), list(assembly.outputs), written)
         if fixed := axes_to_fix(trials, assembly.assumed_axes()):
             for name, axis in reversed(fixed):
                 assembly.fix_size(name, axis)

@@ -154,6 +154,10 @@ class Layer:
         """
         return None
 
+    def as_tied_torch(self, bottoms: Sequence[Shape], /, *params: Any) -> Form | None:
+        """`as_torch`, for parameters that another layer shares: it must not rearrange them."""
+        return self.as_torch(bottoms, *params)
+
     def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
         """The parameters, from the module of `as_torch` that holds them. Any shapes will do."""
         return tensors_of(module)
@@ -237,6 +241,7 @@ _PROMISES = (
     *(
         "kernel",
         "as_torch",
+        "as_tied_torch",
         "passes_through",
         "affine",
         "as_product",

@@ -7,8 +7,24 @@ from torch import Tensor, nn
 
 # A module, or a function of tensors that is written out as an expression.
 Part = nn.Module | Callable[..., Any]
-# The first part takes the bottoms, and each of the others what the one before it gave.
-Form = Part | Sequence[Part]
+
+
+class ForEach:
+    """Runs one form on each bottom, with the same weights."""
+
+    def __init__(self, form: "Form") -> None:
+        self.form = form
+
+
+class Branches:
+    """Gives all the bottoms to each of several forms, which make one top each."""
+
+    def __init__(self, *forms: "Form") -> None:
+        self.forms = forms
+
+
+# In a list, the first takes the bottoms, and each of the others what the one before it gave.
+Form = Part | ForEach | Branches | Sequence["Form"]
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -29,3 +45,12 @@ def holding(module: _Module, **tensors: Tensor | None) -> _Module:
 def tensors_of(module: nn.Module) -> list[Tensor]:
     """Its parameters, then its statistics."""
     return [*module.parameters(), *(x for x in module.buffers() if x.is_floating_point())]
+
+
+def pair(sizes: Sequence[int]) -> Any:
+    """One number where all are equal, as people write it."""
+    return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
+
+
+def with_trailing_axes(x: Tensor, count: int) -> Tensor:
+    return x[(..., *[None] * count)] if count > 0 else x

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.shapes import Shape
 from ..errors import quoted
 from ..graph import GraphBlob, Node
 from ..layers import Context, Layer
+from ..layers.forms import Form
 from ..layers.function import reads
 from .program import Overwrite
 from .site import Site
@@ -111,6 +113,9 @@ class _OverwrittenView(Layer):
 
     def forward(self, ctx: Context, old: Tensor, written: Tensor) -> Tensor:
         return written.reshape(old.shape).clone()
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda old, written: written.reshape(old.shape)
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return g

@@ -1,12 +1,17 @@
 """Dropout with Fast R-CNN's `scale_train` and SegNet's `sample_weights_test`."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...core.shapes import Shape
 from ...errors import DefinitionError
 from ...formats.schema import Message
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import fork_layer
 
 
@@ -47,3 +52,9 @@ class ForkDropout(Layer):
 
     def _drops(self, ctx: Context) -> bool:
         return ctx.training or self.sample_weights_test
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        ratio = self.dropout_ratio
+        if self.sample_weights_test:
+            return lambda x: F.dropout(x, ratio)
+        return [nn.Dropout(ratio), lambda x: x * (1 - ratio)]

@@ -1,10 +1,10 @@
 """Activation functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.fillers import Filler
 from ...core.shapes import Shape, count, show
@@ -14,6 +14,7 @@ from ...kernels import elementwise
 from ...kernels.onednn import Kernel, Rectifier
 from ..base import Diffs, Layer, Param
 from ..context import Context
+from ..forms import Form, holding
 from ..helpers import aten, largest_of
 from ..registry import stock_layer
 
@@ -67,6 +68,9 @@ class ReLU(_ReadsBottom):
     def describe(self) -> dict[str, object]:
         return super().describe() if self.negative_slope else {}
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.LeakyReLU(self.negative_slope) if self.negative_slope else nn.ReLU()
+
 
 @stock_layer("PReLU")
 class PReLU(Layer):
@@ -117,6 +121,9 @@ class PReLU(Layer):
             dw = terms.sum() if self.channel_shared else terms.sum([0, *range(2, x.dim())])
         return dx, dw
 
+    def as_torch(self, bottoms: Sequence[Shape], slope: Tensor) -> Form:
+        return holding(nn.PReLU(slope.numel()), weight=slope)
+
 
 @stock_layer("ELU")
 class ELU(_ReadsBottom):
@@ -141,6 +148,9 @@ class ELU(_ReadsBottom):
     def reads_signs(self) -> bool:
         return True
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.ELU(self.alpha)
+
 
 @stock_layer("Sigmoid")
 class Sigmoid(Layer):
@@ -161,6 +171,9 @@ class Sigmoid(Layer):
 
     def top_bound(self, largest: float) -> float:
         return largest + 1
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Sigmoid()
 
 
 @stock_layer("TanH")
@@ -183,6 +196,9 @@ class TanH(Layer):
     def top_bound(self, largest: float) -> float:
         return largest + 1
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Tanh()
+
 
 @stock_layer("BNLL")
 class BNLL(_ReadsBottom):
@@ -195,6 +211,9 @@ class BNLL(_ReadsBottom):
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return g * ctx.inputs[0].sigmoid()
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Softplus()
 
 
 @stock_layer("Clip")
@@ -218,6 +237,11 @@ class Clip(_ReadsBottom):
         x = ctx.inputs[0]
         return g * ((x >= self.min) & (x <= self.max))
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if self.min < self.max:
+            return nn.Hardtanh(self.min, self.max)
+        return lambda x: torch.full_like(x, self.min)
+
 
 @stock_layer("Swish")
 class Swish(Layer):
@@ -237,3 +261,6 @@ class Swish(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         scaled = self.beta * ctx.tops[0]
         return g * (scaled + ctx.saved[0] * (1 - scaled))
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.SiLU() if self.beta == 1 else lambda x: x * torch.sigmoid(self.beta * x)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, count, show
 from ...errors import ShapeError
@@ -13,6 +13,7 @@ from ...kernels import normalisation
 from ...kernels.onednn import Kernel
 from ..base import Layer, Param
 from ..context import Context
+from ..forms import Form, holding
 from ..helpers import at_least, per_channel
 from ..registry import stock_layer
 
@@ -27,6 +28,9 @@ class SummedStatistics(Layer):
         settings = spec.batch_norm_param
         self.eps: float = settings.eps
         self.moving_average_fraction: float = settings.moving_average_fraction
+        # Caffe's default of 0.999 suits its long runs; in a short one the statistics would lag.
+        fraction = optional(settings, "moving_average_fraction")
+        self._momentum: float = 0.1 if fraction is None else round(1 - fraction, 6)
         self.use_global_stats: bool | None = optional(settings, "use_global_stats")
 
     def uses_stored(self, training: bool) -> bool:
@@ -113,6 +117,15 @@ class BatchNorm(SummedStatistics):
         mode = {} if self.use_global_stats is None else {"use_global_stats": self.use_global_stats}
         return {"channels": self.channels, "eps": self.eps, **mode}
 
+    def as_torch(self, bottoms: Sequence[Shape], *sums: Tensor) -> Form | None:
+        rank = len(bottoms[0])
+        norm = torch_batch_norm(max(rank, 2), *statistics(*sums), self.eps, self._momentum)
+        return [lambda x: x[:, None], norm, lambda x: x[:, 0]] if norm and rank == 1 else norm
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        mean, variance = module.get_buffer("running_mean"), module.get_buffer("running_var")
+        return mean, variance, mean.new_ones(1)
+
 
 _ONLY_X = (True, False, False)
 
@@ -121,6 +134,18 @@ def statistics(mean_sum: Tensor, variance_sum: Tensor, weight_sum: Tensor) -> tu
     """The stored mean and variance; zeros where nothing was summed."""
     share = weight_sum.reciprocal().masked_fill(weight_sum == 0, 0)
     return mean_sum * share, variance_sum * share
+
+
+def torch_batch_norm(
+    rank: int, mean: Tensor, variance: Tensor, eps: float, momentum: float = 0.1, *affine: Tensor
+) -> nn.Module | None:
+    """The stock module for bottoms of that rank. `affine` is a scale and a shift."""
+    kind = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank)
+    if kind is None:
+        return None
+    norm = kind(mean.numel(), eps, momentum, bool(affine), device=mean.device)
+    learned = dict(zip(("weight", "bias"), affine, strict=False))
+    return holding(norm, running_mean=mean, running_var=variance, **learned)
 
 
 def normalising(mean: Tensor, variance: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.shapes import Shape, count, show
+from ...core.shapes import Shape, canonical_axis, count, show
 from ...errors import DefinitionError, ShapeError
 from ...formats.blobs import read_blob
 from ...formats.files import require_file
 from ...formats.schema import Message, enum_name
 from ..base import Tops
 from ..context import Context
+from ..forms import Branches, Form
+from ..plain import losses as plain
 from ..registry import stock_layer
 from .labels import Indices, class_layout, read_indices, require_label_count
 from .loss import Loss, NormalisedLoss
@@ -53,6 +55,13 @@ class _OverSoftmax(NormalisedLoss):
         scaled = torch.where(used, terms, 0) * (g / self._normaliser(used, terms.shape[0]))
         return scaled.reshape(ctx.shapes[0])
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        axis = canonical_axis(self.axis, bottoms[0])
+        loss = plain.SoftmaxLoss(axis, self.ignore_label, self.normalization)
+        if self._gives_probabilities:
+            return Branches(loss, lambda scores, *others: scores.softmax(axis))
+        return loss
+
 
 @stock_layer("SoftmaxWithLoss")
 class SoftmaxWithLoss(_OverSoftmax):
@@ -69,6 +78,9 @@ class SoftmaxWithLoss(_OverSoftmax):
     def backward(self, ctx: Context, g: Tensor, *unused: Tensor) -> Tensor:
         p, label, used = ctx.saved
         return self._scores_diff(ctx, g, p.scatter_add(1, label, -p.new_ones(label.shape)), used)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return super().as_torch(bottoms)
 
 
 @stock_layer("InfogainLoss")
@@ -112,6 +124,12 @@ class InfogainLoss(_OverSoftmax):
         p, rows, used = ctx.saved
         return self._scores_diff(ctx, g, p * rows.sum(1, keepdim=True) - rows, used)
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if len(bottoms) == 3:
+            return super().as_torch(bottoms)
+        matrix = list(self._matrix)
+        return [lambda x, labels: (x, labels, x.new_tensor(matrix)), super().as_torch(bottoms)]
+
 
 class _OneLabelEach(Loss):
     """Flattens each item's scores, and takes one label for it."""
@@ -142,6 +160,9 @@ class MultinomialLogisticLoss(_OneLabelEach):
         values = -g / p.shape[0] / p.gather(1, label.safe).clamp(min=_LOG_FLOOR)
         return torch.zeros_like(p).scatter(1, label.safe, values).reshape(ctx.shapes[0])
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.LogLoss()
+
 
 @stock_layer("HingeLoss")
 class HingeLoss(_OneLabelEach):
@@ -162,6 +183,9 @@ class HingeLoss(_OneLabelEach):
         sign, margin = ctx.saved
         slope = margin.sign() if self.norm == "L1" else 2 * margin
         return (sign * slope * (g / sign.shape[0])).reshape(ctx.shapes[0])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.HingeLoss(1 if self.norm == "L1" else 2)
 
 
 @stock_layer("SigmoidCrossEntropyLoss")
@@ -196,6 +220,9 @@ class SigmoidCrossEntropyLoss(NormalisedLoss):
         if self.ignore_label is None:
             return torch.ones_like(targets, dtype=torch.bool)
         return targets.long() != self.ignore_label
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.SigmoidLoss(self.ignore_label, self.normalization)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Convolution and Deconvolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.fillers import Filler
 from ...core.shapes import Shape, count, require_same, show
@@ -13,12 +14,18 @@ from ...kernels.convolution import Sliding
 from ...kernels.onednn import Kernel
 from ..base import MANY, Diffs, Param, Placement, Product, Tops
 from ..context import Context
+from ..forms import ForEach, Form, holding, pair
 from ..helpers import product_bound
+from ..plain.sliding import ConvNd, Patches
 from ..registry import stock_layer
 from . import convolution_nd
 from .sliding import SlidingLayer
 
 _NATIVE_AXES = (1, 2, 3)
+_TORCH_TYPES: dict[bool, Any] = {
+    False: (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    True: (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+}
 
 
 @stock_layer("Convolution")
@@ -144,6 +151,34 @@ class Convolution(SlidingLayer):
         if set(self.geometry.dilation) <= {1}:
             del settings["dilation"]
         return settings | ({"group": self.group} if self.group > 1 else {})
+
+    def as_torch(
+        self, bottoms: Sequence[Shape], weight: Tensor, bias: Tensor | None = None
+    ) -> Form | None:
+        channels = self.channels, self.num_output
+        if self._is_native():
+            kernel, stride, pad, dilation = map(pair, self.geometry)
+            kind = _TORCH_TYPES[self._transposed][len(self.geometry.kernel) - 1]
+            module = kind(
+                *channels,
+                kernel,
+                stride,
+                pad,
+                dilation=dilation,
+                groups=self.group,
+                bias=self.bias_term,
+                device="meta",
+            )
+        elif self._transposed:
+            return None
+        elif not self.geometry.kernel:
+            module = nn.Conv1d(*channels, 1, groups=self.group, bias=self.bias_term, device="meta")
+            parts = self._around(holding(module, weight=weight, bias=bias), bottoms[0])
+            return ForEach([lambda x: x.unsqueeze(-1), *parts, lambda x: x.squeeze(-1)])
+        else:
+            module = ConvNd(*channels, Patches(*self.geometry), self.group, self.bias_term)
+        module = holding(module, weight=weight, bias=bias)
+        return ForEach(self._around(module, bottoms[0], may_overshoot=not self._transposed))
 
 
 @stock_layer("Deconvolution")

@@ -1,5 +1,7 @@
 """Losses over the distance between two bottoms."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ...errors import ShapeError
 from ...formats.schema import Message
 from ..base import Diffs
 from ..context import Context
+from ..forms import Form
+from ..plain import losses as plain
 from ..registry import stock_layer
 from .labels import require_label_count
 from .loss import Loss
@@ -43,6 +47,9 @@ class EuclideanLoss(_Distance):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return self._both_diffs(ctx, ctx.saved[0] * (g / ctx.shapes[0][0]))
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.EuclideanLoss()
 
 
 @stock_layer("ContrastiveLoss")
@@ -82,3 +89,6 @@ class ContrastiveLoss(_Distance):
 
     def _gap(self, squared: Tensor) -> Tensor:
         return self.margin - (squared if self.legacy_version else squared.sqrt())
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.ContrastiveLoss(self.margin, self.legacy_version)

@@ -1,14 +1,18 @@
 """Dropout."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor, nn
+
+from ...core.shapes import Shape
 from ...errors import DefinitionError
 from ...formats.schema import Message
 from ...kernels import elementwise
 from ...kernels.onednn import Kernel
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -44,3 +48,6 @@ class Dropout(Layer):
 
     def keeps_signs(self) -> bool:
         return True
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Dropout(min(max(self.dropout_ratio, 0.0), 1.0))

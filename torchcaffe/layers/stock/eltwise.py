@@ -1,6 +1,8 @@
 """Eltwise."""
 
 import math
+import operator
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -13,6 +15,7 @@ from ...kernels import elementwise
 from ...kernels.onednn import Kernel
 from ..base import MANY, Diffs, Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -78,6 +81,15 @@ class Eltwise(Layer):
     def describe(self) -> dict[str, object]:
         weighted = self.operation == "SUM" and set(self.coeff) != {1}
         return {"operation": self.operation, **({"coeff": self.coeff} if weighted else {})}
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if self.operation != "SUM":
+            return lambda *xs: reduce(
+                operator.mul if self.operation == "PROD" else torch.maximum, xs
+            )
+        return lambda *xs: reduce(
+            operator.add, (x if c == 1 else c * x for x, c in zip(xs, self.coeff, strict=True))
+        )
 
 
 def _maximum(ctx: Context, bottoms: tuple[Tensor, ...]) -> Tensor:

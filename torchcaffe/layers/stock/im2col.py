@@ -1,9 +1,13 @@
 """Im2col."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ...core.shapes import Shape, count
 from ..context import Context
+from ..forms import Form
+from ..plain.sliding import Patches
 from ..registry import stock_layer
 from .sliding import SlidingLayer
 
@@ -24,3 +28,6 @@ class Im2col(SlidingLayer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x = ctx.shapes[0]
         return self.geometry.col2im(self._fold_batch(g), x[self._axis + 1 :]).reshape(x)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return self._around(Patches(*self.geometry), bottoms[0])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.fillers import Filler
 from ...core.shapes import Shape, canonical_axis, count, show
@@ -13,7 +13,9 @@ from ...kernels import onednn
 from ...kernels.onednn import Kernel
 from ..base import Diffs, Layer, Param, Product
 from ..context import Context
+from ..forms import Form, holding
 from ..helpers import product_bound, shape_from_axis
+from ..plain.affine import Bias, TransposedLinear
 from ..registry import stock_layer
 from .labels import read_indices
 
@@ -105,6 +107,29 @@ class InnerProduct(_LinearMap):
         settings |= {"axis": self.axis} if self.axis != 1 else {}
         return settings | ({"transpose": True} if self.transpose else {})
 
+    def as_torch(
+        self, bottoms: Sequence[Shape], weight: Tensor, bias: Tensor | None = None
+    ) -> Form:
+        linear = nn.Linear(self.features, self.num_output, self.bias_term, device="meta")
+        rows = weight.T if self.transpose else weight
+        return self._flattening(bottoms[0], holding(linear, weight=rows, bias=bias))
+
+    def as_tied_torch(
+        self, bottoms: Sequence[Shape], weight: Tensor, bias: Tensor | None = None
+    ) -> Form | None:
+        if not self.transpose:
+            return self.as_torch(bottoms, weight, bias)
+        linear = TransposedLinear(self.features, self.num_output, self.bias_term)
+        return self._flattening(bottoms[0], holding(linear, weight=weight, bias=bias))
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        weight, *bias = module.parameters()
+        return [weight.T if self.transpose and isinstance(module, nn.Linear) else weight, *bias]
+
+    def _flattening(self, x: Shape, linear: nn.Module) -> Form:
+        axis = canonical_axis(self.axis, x)
+        return linear if axis == len(x) - 1 else [nn.Flatten(axis), linear]
+
 
 @stock_layer("Embed")
 class Embed(_LinearMap):
@@ -141,3 +166,8 @@ class Embed(_LinearMap):
             index = read_indices(ctx.inputs[0], self.input_dim, noun="index").safe
             dw = g.new_zeros(ctx.shapes[1]).index_add(0, index.flatten(), g)
         return None, dw, self._bias_diff(ctx, g)
+
+    def as_torch(self, bottoms: Sequence[Shape], weight: Tensor, *bias: Tensor) -> Form:
+        table = holding(nn.Embedding(*weight.shape, device="meta"), weight=weight)
+        offsets = [holding(Bias((self.num_output,)), bias=values) for values in bias]
+        return [lambda x: x.long(), table, *offsets]

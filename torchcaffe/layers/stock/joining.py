@@ -1,5 +1,6 @@
 """Layers that join, cut and repeat blobs."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ..base import MANY, Diffs, Layer, Placement, Tops
 from ..context import Context
+from ..forms import Form, Part
 from ..registry import stock_layer
 
 
@@ -58,6 +60,9 @@ class Concat(_AlongAxis):
     def placements(self) -> list[Placement] | None:
         return [Placement()] * 2 if self.axis in (0, 1) else None
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda *xs: torch.cat(list(xs), dim=self.axis)
+
 
 @stock_layer("Slice")
 class Slice(_AlongAxis):
@@ -99,6 +104,13 @@ class Slice(_AlongAxis):
             return [length // self._parts] * self._parts
         starts, ends = (0, *self.slice_point), (*self.slice_point, length)
         return [end - start for start, end in zip(starts, ends, strict=True)]
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        before = [slice(None)] * canonical_axis(self.axis, bottoms[0])
+        if not self.slice_point:
+            return lambda x: x.chunk(self._parts, dim=self.axis) if self._parts > 1 else x
+        cuts = list(pairwise((None, *self.slice_point, None)))
+        return lambda x: tuple(x[(*before, slice(*cut))] for cut in cuts)
 
 
 @stock_layer("Crop")
@@ -146,6 +158,12 @@ class Crop(Layer):
             raise ShapeError(f"{len(starts)} offsets are given for {len(axes)} axes of {show(x)}")
         return list(zip(axes, starts, strict=True))
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        def cut(axis: int, start: int) -> Part:
+            return lambda x, like: (x.narrow(axis, start, like.shape[axis]), like)
+
+        return [*(cut(*offset) for offset in self._offsets(bottoms[0])), lambda x, like: x]
+
 
 @stock_layer("Tile")
 class Tile(Layer):
@@ -170,3 +188,7 @@ class Tile(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         axis = self.axis % g.dim()
         return torch.unflatten(g, axis, (self.tiles, ctx.shapes[0][axis])).sum(axis)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        rank = len(bottoms[0])
+        return lambda x: x.repeat(*with_size((1,) * rank, self.axis % rank, self.tiles))

@@ -1,9 +1,10 @@
 """Local response normalisation."""
 
 import math
+from collections.abc import Sequence
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, require_axes
 from ...errors import DefinitionError
@@ -12,6 +13,8 @@ from ...kernels.normalisation import channel_sums, inverse_power
 from ...kernels.onednn import Kernel
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
+from ..plain.norms import WithinChannelNorm
 from ..registry import stock_layer
 
 
@@ -68,3 +71,8 @@ class LRN(Layer):
         if self._across:
             return channel_sums(x, self.local_size)
         return F.avg_pool2d(x, self.local_size, 1, self.local_size // 2) * self.local_size**2
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if self._across:
+            return nn.LocalResponseNorm(self.local_size, self.alpha, self.beta, self.k)
+        return WithinChannelNorm(self.local_size, self.alpha, self.beta)

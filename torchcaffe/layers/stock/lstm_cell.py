@@ -13,6 +13,12 @@ def step(c: Tensor, raw_gates: Tensor, cont: Tensor) -> tuple[Tensor, Tensor, Te
     return c, o * c.tanh(), torch.cat([i, f, o, g], -1)
 
 
+def with_last_gates_swapped(rows: Tensor) -> Tensor:
+    """Between Caffe's order of the gates and torch's, which is i, f, g, o."""
+    i, f, third, fourth = rows.chunk(4)
+    return torch.cat([i, f, fourth, third])
+
+
 def step_backward(
     c_diff: Tensor, h_diff: Tensor, c_before: Tensor, c: Tensor, gates: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """ArgMax and Accuracy. Neither has a backward pass."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message, optional
 from ..base import Layer, Tops
 from ..context import Context
+from ..forms import Form, with_trailing_axes
+from ..plain import metrics as plain
 from ..registry import stock_layer
 from .labels import class_layout, read_indices, require_label_count
 
@@ -49,6 +53,16 @@ class ArgMax(Layer):
             values, indices = (part.narrow(axis, 0, self.top_k).clone() for part in ordered)
         return (x.shape[axis] - 1 - indices).to(x.dtype), values
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if self.axis is not None:
+            return [plain.TopK(self.top_k, self.axis), lambda found: found[1 - self.out_max_val]]
+
+        def joined(found: Tensor) -> Tensor:
+            both = torch.stack([found[1], found[0]][: 1 + self.out_max_val], 1)
+            return with_trailing_axes(both, len(bottoms[0]) - 3)
+
+        return [lambda x: x.reshape(x.shape[0], -1), plain.TopK(self.top_k), joined]
+
 
 @stock_layer("Accuracy")
 class Accuracy(Layer):
@@ -87,6 +101,10 @@ class Accuracy(Layer):
                 )
             )
         return [label.flag(hits.to(scores.dtype) / total.clamp(min=1)) for hits, total in counts]
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        accuracy = plain.Accuracy(self.top_k, self.axis, self.ignore_label)
+        return accuracy if self._per_class else [accuracy, lambda found: found[0]]
 
 
 def _require_top_k(top_k: int, available: int, x: Shape) -> None:

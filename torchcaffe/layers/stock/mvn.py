@@ -1,11 +1,15 @@
 """Mean-variance normalisation."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ...core.shapes import Shape, legacy_shape
 from ...formats.schema import Message
 from ..base import Layer
 from ..context import Context
+from ..forms import Form, with_trailing_axes
+from ..plain.norms import MeanVarianceNorm
 from ..registry import stock_layer
 
 
@@ -44,3 +48,7 @@ class MVN(Layer):
 
     def _mean(self, x: Tensor) -> Tensor:
         return x.mean(self._axes, keepdim=True)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        norm = MeanVarianceNorm(self.across_channels, self.normalize_variance, self.eps)
+        return [lambda x: with_trailing_axes(x, 4 - len(bottoms[0])), norm]

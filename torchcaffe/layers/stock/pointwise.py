@@ -1,14 +1,17 @@
 """Element-wise arithmetic."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ...core.shapes import Shape
 from ...errors import DefinitionError
 from ...formats.schema import Message
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -56,6 +59,11 @@ class Power(_OfAffine):
         # Caffe divides the top by the base, so a base of 0 gives NaN.
         return g * (self._slope * (base if self.power == 2 else ctx.tops[0] / base))
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if not self._slope:
+            return lambda x: torch.full_like(x, self.shift).pow(self.power)
+        return self._affine if self.power == 1 else lambda x: self._affine(x).pow(self.power)
+
 
 @stock_layer("Exp")
 class Exp(_OfAffine):
@@ -73,6 +81,9 @@ class Exp(_OfAffine):
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return _times(g * ctx.tops[0], self._log_base * self.scale)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x: torch.exp(_times(self._affine(x), self._log_base))
 
 
 @stock_layer("Log")
@@ -94,6 +105,9 @@ class Log(_OfAffine):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return g * (self.scale / self._log_base / self._affine(ctx.inputs[0]))
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x: _times(torch.log(self._affine(x)), 1 / self._log_base)
+
 
 @stock_layer("AbsVal")
 class AbsVal(Layer):
@@ -109,6 +123,9 @@ class AbsVal(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return g * ctx.inputs[0].sign()
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return torch.abs
+
 
 @stock_layer("Threshold")
 class Threshold(Layer):
@@ -122,6 +139,9 @@ class Threshold(Layer):
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return (x > self.threshold).to(x.dtype)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x: (x > self.threshold).to(x.dtype)
 
 
 def _times(x: Tensor, factor: float) -> Tensor:

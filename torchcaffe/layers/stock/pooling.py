@@ -1,8 +1,9 @@
 """Pooling."""
 
 import math
+from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, require_axes, show
 from ...errors import DefinitionError, ShapeError
@@ -11,6 +12,8 @@ from ...kernels import pooling as kernels
 from ...kernels.onednn import Kernel
 from ..base import Layer, Placement, Tops
 from ..context import Context
+from ..forms import Form, pair
+from ..plain.pooling import AvgPool, MaxPoolWithMask, PyramidPool, StochasticPool
 from ..registry import stock_layer
 from . import pooling_window as pool
 from .convolution_geometry import refuse_nd_fields
@@ -95,6 +98,29 @@ class Pooling(Layer):
         kernel, stride, pad, round_up = self.window
         rounding = {} if round_up else {"round_mode": "FLOOR"}
         return {"pool": self.pool, "kernel": kernel, "stride": stride, "pad": pad, **rounding}
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form | None:
+        window = self.window
+        if window is None:
+            return self._global_form()
+        plain = window.kernel, window.stride, window.margins()
+        if self.pool == "STOCHASTIC" or self._has_mask:
+            return MaxPoolWithMask(*plain) if self._has_mask else StochasticPool(*plain)
+        kernel, stride, pad = map(pair, window[:3])
+        if window.is_torchs():
+            kind = nn.MaxPool2d if self.pool == "MAX" else nn.AvgPool2d
+            return kind(kernel, stride, pad, ceil_mode=window.overhangs())
+        if self.pool == "AVE":
+            return AvgPool(*plain)
+        return [nn.ConstantPad2d(window.margins(), -pool.FLT_MAX), nn.MaxPool2d(kernel, stride)]
+
+    def _global_form(self) -> Form:
+        if self.pool == "STOCHASTIC":
+            return PyramidPool(1, self.pool)
+        if self._has_mask:
+            both = nn.AdaptiveMaxPool2d(1, return_indices=True)
+            return [both, lambda found: (found[0], found[1].to(found[0].dtype))]
+        return nn.AdaptiveMaxPool2d(1) if self.pool == "MAX" else nn.AdaptiveAvgPool2d(1)
 
 
 def pool_forward(

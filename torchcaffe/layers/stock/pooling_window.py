@@ -13,7 +13,7 @@ from ..helpers import aten
 
 Pair = tuple[int, int]
 
-_FLT_MAX = 3.4028234663852886e38
+FLT_MAX = 3.4028234663852886e38
 
 
 class Window(NamedTuple):
@@ -31,6 +31,13 @@ class Window(NamedTuple):
     def _is_native_on(self, axis: int) -> bool:
         kernel, stride, pad = self.kernel[axis], self.stride[axis], self.pad[axis]
         return 2 * pad <= kernel and (pad + stride <= kernel or not self.round_up)
+
+    def is_torchs(self) -> bool:
+        """The same, for torch's own modules, which drop a last window just where Caffe may."""
+        is_narrow = all(
+            2 * pad <= kernel for pad, kernel in zip(self.pad, self.kernel, strict=True)
+        )
+        return self.is_native() or (is_narrow and any(self.pad))
 
     def has_native_mean(self) -> bool:
         """Runtimes disagree on the divisor of a window that has both padding and overhang."""
@@ -56,8 +63,11 @@ class Window(NamedTuple):
             raise ShapeError(f"the kernel {show(self.kernel)} is too large for size {show(size)}")
         return height, width
 
+    def margins(self) -> tuple[int, int, int, int]:
+        return self.pad[1], self.end_pad(1), self.pad[0], self.end_pad(0)
+
     def padded(self, x: Tensor, value: float) -> Tensor:
-        return F.pad(x, (self.pad[1], self.end_pad(1), self.pad[0], self.end_pad(0)), value=value)
+        return F.pad(x, self.margins(), value=value)
 
     def plane_index(self, padded_index: Tensor, width: int) -> Tensor:
         """Positions in the padded plane, as positions in the plane itself."""
@@ -157,7 +167,7 @@ def expectation_backward(g: Tensor, x: Tensor, window: Window) -> Tensor:
 
 
 def lowest(x: Tensor) -> float:
-    return max(torch.finfo(x.dtype).min, -_FLT_MAX)
+    return max(torch.finfo(x.dtype).min, -FLT_MAX)
 
 
 def without_nan(x: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """LSTM, RNN and LSTMUnit. The first two have the arithmetic of Caffe's unrolled nets."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.fillers import Filler
 from ...core.shapes import Shape, count, show
@@ -12,7 +13,9 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ..base import Diffs, Layer, Param, Tops
 from ..context import Context
+from ..forms import Form, holding
 from ..helpers import aten
+from ..plain import recurrent as plain
 from ..registry import stock_layer
 from . import lstm_cell
 
@@ -142,6 +145,32 @@ class _Recurrent(Layer):
         per_step = count(tops[0]) * (self._features + self.num_output)
         return 2 * self._gate_count * (per_step + count(tops[0][1:]) * self._static_features)
 
+    def as_torch(self, bottoms: Sequence[Shape], *params: Tensor) -> Form:
+        weight_x, bias, *weights = params
+        if self._has_static:  # it is one more input, which every step repeats
+            weight_x = torch.cat([weight_x, weights.pop(0)], 1)
+
+        def arguments(x: Tensor, cont: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+            steps, streams = cont.shape[0], cont.shape[1]
+            x = x if len(bottoms[0]) == 3 else x.reshape(steps, streams, -1)
+            if self._has_static:
+                x = torch.cat([x, others[0].reshape(1, streams, -1).expand(steps, -1, -1)], 2)
+            states = list(others[self._has_static :])
+            return (x, cont, torch.stack(states)) if states else (x, cont)
+
+        def tops(found: Tensor) -> tuple[Tensor, ...]:
+            return found[0], *(found[1][index] for index in range(self.top_count[0] - 1))
+
+        return [arguments, self._torch_module(weight_x, bias, *weights), tops]
+
+    def _torch_module(self, /, *params: Any) -> nn.Module:
+        raise NotImplementedError
+
+    def _caffes_order(self, weight_x: Tensor, bias: Tensor, *others: Tensor) -> list[Tensor]:
+        if not self._has_static:
+            return [weight_x, bias, *others]
+        return [weight_x[:, : self._features], bias, weight_x[:, self._features :], *others]
+
 
 @stock_layer("LSTM")
 class LSTM(_Recurrent):
@@ -177,6 +206,15 @@ class LSTM(_Recurrent):
             h_diff = cont[t] * (gates_diff @ weights[0])
             diffs.append(gates_diff)
         return torch.stack(diffs[::-1]), []
+
+    def _torch_module(self, *params: Tensor) -> nn.Module:
+        module = plain.LSTM(params[0].shape[1], self.num_output)
+        _hold_gates(module.lstm, *map(lstm_cell.with_last_gates_swapped, params))
+        return module
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        weight_x, weight_h, *biases = map(lstm_cell.with_last_gates_swapped, module.parameters())
+        return self._caffes_order(weight_x, biases[0] + biases[1], weight_h)
 
 
 @stock_layer("RNN")
@@ -224,6 +262,16 @@ class RNN(_Recurrent):
     def flops(self, bottoms: Sequence[Shape], tops: Sequence[Shape]) -> int:
         return super().flops(bottoms, tops) + 2 * count(tops[0]) * self.num_output
 
+    def _torch_module(self, *params: Tensor) -> nn.Module:
+        module = plain.RNN(params[0].shape[1], self.num_output)
+        _hold_gates(module.rnn, *params[:3])
+        holding(module.output, weight=params[3], bias=params[4])
+        return module
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        weight_x, weight_h, bias_x, bias_h, *output = module.parameters()
+        return self._caffes_order(weight_x, bias_x + bias_h, weight_h, *output)
+
 
 @stock_layer("LSTMUnit")
 class LSTMUnit(Layer):
@@ -250,3 +298,12 @@ class LSTMUnit(Layer):
 
     def backward(self, ctx: Context, c_diff: Tensor, h_diff: Tensor) -> Diffs:
         return lstm_cell.step_backward(c_diff, h_diff, ctx.inputs[0], ctx.tops[0], ctx.saved[0])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.LSTMUnit()
+
+
+def _hold_gates(module: nn.Module, weight_x: Tensor, bias: Tensor, weight_h: Tensor) -> None:
+    """Caffe has one bias, so torch's second is 0 and does not learn."""
+    weights = {"weight_ih_l0": weight_x, "weight_hh_l0": weight_h}
+    holding(module, **weights, bias_ih_l0=bias, bias_hh_l0=torch.zeros_like(bias))

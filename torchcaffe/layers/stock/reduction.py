@@ -1,11 +1,14 @@
 """Reduction."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ...core.shapes import Shape, canonical_axis, count
 from ...formats.schema import Message, enum_name
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -35,3 +38,14 @@ class Reduction(Layer):
             x = ctx.inputs[0]
             return g * (x.sign() if self.operation == "ASUM" else 2 * x)
         return (g / count(reduced) if self.operation == "MEAN" else g).expand(ctx.shapes[0])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        axes = list(range(canonical_axis(self.axis, bottoms[0]), len(bottoms[0])))
+
+        def reduce(x: Tensor) -> Tensor:
+            if self.reads_inputs:
+                x = x.abs() if self.operation == "ASUM" else x.square()
+            x = x.mean(axes) if self.operation == "MEAN" else x.sum(axes)
+            return x if self.coeff == 1 else x * self.coeff
+
+        return reduce

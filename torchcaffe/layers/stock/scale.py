@@ -1,6 +1,6 @@
 """Scale and Bias."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from ...kernels import elementwise
 from ...kernels.onednn import Kernel
 from ..base import Diffs, Layer, Param
 from ..context import Context
+from ..forms import Form, holding, with_trailing_axes
 from ..helpers import shape_from_axis
+from ..plain import affine as plain
 from ..registry import stock_layer
 
 
@@ -78,6 +80,9 @@ class _Broadcast(Layer):
         axes = [*range(start), *range(start + len(operand), g.dim())]
         return g.sum(axes) if axes else g
 
+    def _trailing(self, x: Shape, operand: Shape) -> int:
+        return len(x) - self._start(x, operand) - len(operand) if operand else 0
+
 
 @stock_layer("Scale")
 class Scale(_Broadcast):
@@ -127,6 +132,15 @@ class Scale(_Broadcast):
             self._sum_to(g, factor.shape) if self.bias_term and ctx.needs[2] else None,
         )
 
+    def as_torch(self, bottoms: Sequence[Shape], *params: Tensor) -> Form:
+        shape = bottoms[1] if self._has_operand else tuple(params[0].shape)
+        trailing = self._trailing(bottoms[0], shape)
+        if not self._has_operand:
+            tensors = dict(zip(("weight", "bias"), params, strict=False))
+            return holding(plain.Scale(shape, trailing, self.bias_term), **tensors)
+        offsets = [holding(plain.Bias(shape, trailing), bias=bias) for bias in params]
+        return [lambda x, factor: x * with_trailing_axes(factor, trailing), *offsets]
+
 
 @stock_layer("Bias")
 class Bias(_Broadcast):
@@ -150,3 +164,10 @@ class Bias(_Broadcast):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return g, self._sum_to(g, ctx.shapes[1]) if ctx.needs[1] else None
+
+    def as_torch(self, bottoms: Sequence[Shape], *params: Tensor) -> Form:
+        shape = bottoms[1] if self._has_operand else tuple(params[0].shape)
+        trailing = self._trailing(bottoms[0], shape)
+        if self._has_operand:
+            return lambda x, bias: x + with_trailing_axes(bias, trailing)
+        return holding(plain.Bias(shape, trailing), bias=params[0])

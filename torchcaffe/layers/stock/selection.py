@@ -1,5 +1,7 @@
 """Layers that choose among a batch's items, or drop blobs."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ...core.shapes import Shape, count, show
@@ -7,6 +9,7 @@ from ...errors import ShapeError
 from ...formats.schema import Message
 from ..base import MANY, Diffs, Layer, Tops
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 from .labels import read_indices
 
@@ -45,6 +48,9 @@ class Filter(Layer):
             for i, g in enumerate(top_diffs)
         ]
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda *xs: tuple(x[xs[-1].flatten() != 0] for x in xs[:-1])
+
 
 @stock_layer("BatchReindex")
 class BatchReindex(Layer):
@@ -65,6 +71,9 @@ class BatchReindex(Layer):
 
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         return g.new_zeros(ctx.shapes[0]).index_add(0, ctx.saved[0], g), None
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x, rows: x.index_select(0, rows.long())
 
 
 @stock_layer("Silence")

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, canonical_axis, count, show
 from ...errors import ShapeError
 from ...formats.schema import Message
 from ..base import Layer, Param
+from ..forms import Part
 from ..helpers import shape_from_axis
+from ..plain.sliding import OverLeadingAxes, PadTo
 from .convolution_geometry import GeometrySettings
 
 
@@ -53,3 +55,11 @@ class SlidingLayer(Layer):
 
     def describe(self) -> dict[str, object]:
         return self.geometry._asdict()
+
+    def _around(self, module: nn.Module, x: Shape, may_overshoot: bool = True) -> list[Part]:
+        """The stock form, from a module that takes (N, C, ...) and a kernel that fits."""
+        geometry, parts = self.geometry, list[Part]()
+        if may_overshoot and not geometry.fits(x[self._axis + 1 :]):
+            least = [geometry.extent(i) - 2 * pad for i, pad in enumerate(geometry.pad)]
+            parts.append(PadTo(tuple(least)))
+        return [*parts, module if self._axis == 1 else OverLeadingAxes(module, self._axis)]

@@ -1,12 +1,15 @@
 """Softmax."""
 
-from torch import Tensor
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, canonical_axis
 from ...formats.schema import Message
 from ...kernels.normalisation import softmax_gradient
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -33,3 +36,6 @@ class Softmax(Layer):
 
     def top_bound(self, largest: float) -> float:
         return largest + 1
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Softmax(self.axis)

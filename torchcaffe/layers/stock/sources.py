@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from ...core.fillers import Filler
@@ -11,6 +12,8 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ..base import MANY, Layer, Param, Source
 from ..context import Context
+from ..forms import Branches, Form, holding
+from ..plain.sources import Filled, Learned
 from ..registry import stock_layer
 
 _Item = TypeVar("_Item")
@@ -50,6 +53,23 @@ class DummyData(Source):
     def declared_shapes(self) -> Sequence[Shape]:
         return self.shapes
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form | None:
+        forms = list(map(_filled, self.fillers, self.shapes))
+        return Branches(*filter(None, forms)) if all(forms) else None
+
+
+def _filled(filler: Filler, shape: Shape) -> Form | None:
+    if filler.type == "constant":
+        return Filled(shape, filler.value)
+    if filler.type == "uniform":
+        return Filled(shape, filler.min, span=filler.max - filler.min)
+    if filler.type == "gaussian" and filler.sparse < 0:
+        return Filled(shape, filler.mean, filler.std)
+    if filler.type == "bilinear":
+        plane = filler.fill(torch.empty(1, 1, *shape[2:]))[0, 0].tolist()
+        return [Filled(shape), lambda zeros: zeros + zeros.new_tensor(plane)]
+    return None
+
 
 class DataStandIn(Source):
     """Takes the place of a data layer. Its tops become inputs, and its source stays closed."""
@@ -58,9 +78,21 @@ class DataStandIn(Source):
         memory = spec.memory_data_param
         shape = (memory.batch_size, memory.channels, memory.height, memory.width)
         self._shapes = [shape, shape[:1]] if all(shape) and len(spec.top) == 2 else None
+        if spec.type == "AnnotatedData":
+            self._shapes = _annotated_shapes(spec)
 
     def declared_shapes(self) -> Sequence[Shape] | None:
         return self._shapes
+
+
+def _annotated_shapes(spec: Message) -> list[Shape] | None:
+    """Images at their final size, in colour unless forced to grey, and a truth of one box."""
+    settings, resizing = spec.transform_param, spec.transform_param.resize_param
+    height = settings.crop_size or settings.crop_h or resizing.height
+    width = settings.crop_size or settings.crop_w or resizing.width
+    channels = 1 if settings.force_gray else max(3, len(settings.mean_value))
+    images = (spec.data_param.batch_size, channels, height, width)
+    return [images, (1, 1, 1, 8)][: len(spec.top)] if all(images) and len(spec.top) <= 2 else None
 
 
 @stock_layer("HDF5Output")
@@ -110,6 +142,9 @@ class Parameter(Layer):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         # Caffe shares this diff too, so that a reader overwrites it. Ours accumulates.
         return g
+
+    def as_torch(self, bottoms: Sequence[Shape], weight: Tensor) -> Form:
+        return holding(Learned(self.shape), weight=weight)
 
 
 def _one_for_each_top(items: Sequence[_Item], spec: Message, field: str) -> list[_Item]:

@@ -1,5 +1,7 @@
 """Spatial pyramid pooling."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message, enum_name
 from ..base import Layer
 from ..context import Context
+from ..forms import Form
+from ..plain.pooling import PyramidPool
 from ..registry import stock_layer
 from .pooling import pool_backward, pool_forward
 from .pooling_window import Window
@@ -60,3 +64,6 @@ class SPP(Layer):
             pad = (kernel[0] * bins - x[2] + 1) // 2, (kernel[1] * bins - x[3] + 1) // 2
             windows.append(Window(kernel, kernel, pad))
         return windows
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return PyramidPool(self.pyramid_height, self.pool)

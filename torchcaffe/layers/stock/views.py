@@ -1,12 +1,15 @@
 """Layers whose tops share their bottom's memory."""
 
-from torch import Tensor
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 
 from ...core.shapes import Shape, canonical_axis, count, show
 from ...errors import DefinitionError, ShapeError
 from ...formats.schema import Message
 from ..base import MANY, Layer, Tops
 from ..context import Context
+from ..forms import Form
 from ..registry import stock_layer
 
 
@@ -39,6 +42,9 @@ class Split(_View):
     def passes_through(self, training: bool) -> bool:
         return True
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x: (x,) * self._copies
+
 
 @stock_layer("Flatten")
 class Flatten(_View):
@@ -59,6 +65,9 @@ class Flatten(_View):
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         return x.reshape(self.reshape(x.shape)[0])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Flatten(self.axis, self.end_axis)
 
 
 @stock_layer("Reshape")
@@ -101,3 +110,10 @@ class Reshape(_View):
             )
         middle = [None if n == -1 else n or x[start + i] for i, n in enumerate(self.shape)]
         return [*x[:start], *middle, *x[end:]]
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        def reshape(x: Tensor) -> Tensor:
+            sizes = self._sizes(tuple(x.shape[axis] for axis in range(len(bottoms[0]))))
+            return x.reshape(*[-1 if size is None else size for size in sizes] or [[]])
+
+        return reshape

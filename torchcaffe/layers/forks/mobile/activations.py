@@ -1,14 +1,18 @@
 """ReLU6 and Mish, which many forks have."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from ....core.shapes import Shape
 from ....formats.schema import Message
 from ....kernels.modes import can_read
 from ....kernels.onednn import Rectifier
 from ...base import Layer
 from ...context import Context
+from ...forms import Form
 from ...helpers import aten
 from ...registry import fork_layer
 
@@ -49,6 +53,13 @@ class ReLU6(Layer):
     def describe(self) -> dict[str, object]:
         return super().describe() if self.negative_slope else {}
 
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return (
+            [nn.LeakyReLU(self.negative_slope), lambda x: x.clamp(max=6)]
+            if self.negative_slope
+            else nn.ReLU6()
+        )
+
 
 @fork_layer("Mish")
 class Mish(Layer):
@@ -66,3 +77,6 @@ class Mish(Layer):
             return aten.mish_backward(g, x)
         gate = F.softplus(x).tanh()
         return g * (gate + x * x.sigmoid() * (1 - gate * gate))
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return nn.Mish()

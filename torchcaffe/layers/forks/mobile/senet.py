@@ -1,11 +1,14 @@
 """SENet's Axpy."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from ....core.shapes import Shape, count, require_same, show
 from ....errors import ShapeError
 from ...base import Diffs, Layer
 from ...context import Context
+from ...forms import Form, with_trailing_axes
 from ...registry import fork_layer
 
 
@@ -32,6 +35,12 @@ class Axpy(Layer):
         a, x, _ = ctx.inputs
         da = (g * x).reshape(*x.shape[:2], -1).sum(2).view(a.shape) if ctx.needs[0] else None
         return da, g * _spread(a, x) if ctx.needs[1] else None, g
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        extra = len(bottoms[1]) - 2
+        if len(bottoms[0]) == len(bottoms[1]):
+            return lambda a, x, y: a * x + y
+        return lambda a, x, y: with_trailing_axes(a.flatten(1), extra) * x + y
 
 
 def _spread(a: Tensor, x: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 """ShuffleNet's ShuffleChannel."""
 
-from torch import Tensor
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 
 from ....core.shapes import Shape, show
 from ....errors import DefinitionError, ShapeError
 from ....formats.schema import Message
 from ...base import Layer
 from ...context import Context
+from ...forms import Form
 from ...helpers import copied
 from ...registry import fork_layer
 
@@ -34,6 +37,11 @@ class ShuffleChannel(Layer):
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return _interleaved(g, g.shape[1] // self.group)
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        if len(bottoms[0]) > 2:
+            return nn.ChannelShuffle(self.group)
+        return lambda x: x.unflatten(1, (self.group, -1)).transpose(1, 2).flatten(1)
 
 
 def _interleaved(x: Tensor, parts: int) -> Tensor:

@@ -1,5 +1,7 @@
 """waifu2x-caffe's CropCenter."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ....errors import ShapeError
 from ....formats.schema import Message
 from ...base import Layer
 from ...context import Context
+from ...forms import Form
 from ...registry import fork_layer
 
 
@@ -34,3 +37,8 @@ class CropCenter(Layer):
 
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         return F.pad(g, [margin for margin in reversed(self.crop_size) for _ in range(2)])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return lambda x: x[
+            tuple(slice(margin or None, -margin or None) for margin in self.crop_size)
+        ]
