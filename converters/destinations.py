@@ -14,7 +14,7 @@ HDF5_SUFFIXES = (".h5", ".hdf5")
 CAFFE_SUFFIXES = (".caffemodel", *HDF5_SUFFIXES)
 EXPORT_SUFFIXES = (".onnx", ".pt2")
 
-_TEXT_SUFFIXES = (".prototxt", ".pbtxt", ".txt")
+TEXT_SUFFIXES = (".prototxt", ".pbtxt", ".txt")
 _OTHER_BINARY_SUFFIXES = (".safetensors", ".solverstate", ".binaryproto", ".npy", *EXPORT_SUFFIXES)
 
 
@@ -34,7 +34,7 @@ def require_place_for_text(output: FilePath) -> None:
 
 
 def require_place_for_weights(output: FilePath) -> None:
-    foreign = (*_TEXT_SUFFIXES, *state_files.SUFFIXES, *_OTHER_BINARY_SUFFIXES)
+    foreign = (*TEXT_SUFFIXES, *state_files.SUFFIXES, *_OTHER_BINARY_SUFFIXES)
     if Path(output).suffix.lower() in foreign:
         raise UsageError(
             f"{output}: Caffe's binary weights would be written under this name; check the order "

@@ -11,10 +11,12 @@ from torchcaffe.formats import StoredWeights, read_weights, schema, write_defini
 from torchcaffe.formats.files import FilePath, read_prototxt, refuse_overwriting, replacing
 from torchcaffe.formats.prototxt import is_solver, parse_definition, parse_solver
 from torchcaffe.formats.upgrade import upgrade_net
+from torchcaffe.graph.reading import definition_in, is_whole_model
 
 from .check import mismatch
 from .destinations import (
     HDF5_SUFFIXES,
+    TEXT_SUFFIXES,
     holds_binary,
     keep_trained,
     require_place_for_text,
@@ -27,7 +29,7 @@ def upgrade(source: FilePath, output: FilePath, *, allow_python: bool = False) -
     """Upgrade a file, whose content says what it is.
 
     Return "net", "weights", "solver" or "pickle". A pickle can run any code as it is opened, so it
-    needs `allow_python`.
+    needs `allow_python`. For an `output` named .prototxt, a caffemodel gives the net that it holds.
     """
     refuse_overwriting(output, [source])
     if is_pickle(source):
@@ -39,6 +41,9 @@ def upgrade(source: FilePath, output: FilePath, *, allow_python: bool = False) -
         _require_place_for_pickle(output)
         upgrade_pickle(source, output)
         return "pickle"
+    if Path(output).suffix.lower() in TEXT_SUFFIXES and is_whole_model(source):
+        _write_lost_prototxt(source, output)
+        return "net"
     if holds_binary(source):
         _upgrade_weights(source, output)
         return "weights"
@@ -57,6 +62,26 @@ def upgrade(source: FilePath, output: FilePath, *, allow_python: bool = False) -
         raise UnsupportedError("\n".join(lost))
     write_definition(output, definition)
     return "net"
+
+
+def _write_lost_prototxt(source: FilePath, output: FilePath) -> None:
+    definition = definition_in(source)
+    layers = definition.message.layer
+    if doubts := [
+        field.text
+        if field.layer is None
+        else f"layer {layers[field.layer].name!r} ({layers[field.layer].type}): {field.text}"
+        for field in definition.unknown
+    ]:
+        raise UnsupportedError("\n  ".join([f"{source}: no prototxt can be written:", *doubts]))
+    # The original may hold more: comments, and the layers of other phases.
+    if Path(output).is_file() and read_prototxt(output) not in ("", definition.text):
+        raise UsageError(
+            f"{output}: the net in {source} would replace this file; check the order of the files, "
+            "or choose a new name"
+        )
+    with replacing(output) as temporary:
+        temporary.write_text(definition.text, encoding="utf-8")
 
 
 def _require_place_for_pickle(output: FilePath) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,25 +19,23 @@ from torchcaffe.errors import WeightsError, quoted, warn
 from torchcaffe.formats import (
     StoredBlob,
     StoredLayer,
-    StoredWeights,
-    read_weights,
     write_weights,
 )
 from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
 from torchcaffe.graph import DefinitionLike, Graph, GraphParam, Node, Phase
-from torchcaffe.graph.dialects import settle
 from torchcaffe.graph.reports import check_graph, problems_of
 from torchcaffe.graph.weights import (
+    Match,
+    checked_values,
     initial_tensor,
-    is_settled_by_weights,
     match_weights,
     spelling,
-    stored_values,
     to_stored,
 )
 from torchcaffe.module import CaffeModule
-from torchcaffe.module.loading import assembled
+from torchcaffe.module.loading import assembled, with_weights
 from torchcaffe.module.selection import Selection
+from torchcaffe.module.states import AnyWeights, State
 
 from . import other_phases, state_files
 from .check import Check, compare, describe, mismatch, random_inputs, repeatable
@@ -48,16 +45,14 @@ from .probing import Shapes, batch_axes, resized
 from .resolving import entries, resolve_for
 from .running import run
 
-Source = FilePath | StoredWeights | Mapping[str, Any] | None
-
-# A .safetensors file does not keep the order of its keys.
-_BLOB_ORDER = ("mean_sum", "variance_sum", "weight_sum", "weight", "bias")
+Source = AnyWeights | None
 
 
 class NetOptions(TypedDict, total=False):
     """The options of `load` that choose a net."""
 
     outputs: str | Sequence[str] | None
+    num_outputs: Mapping[str, int] | None
     input_shapes: Mapping[str, Sequence[int]] | None
     phase: Phase
     level: int
@@ -177,7 +172,7 @@ def convert_weights(
 
 def read(
     selection: Selection,
-    source: Source,
+    given: Source,
     strict: bool,
     fork_options: Iterable[str],
     *,
@@ -185,70 +180,36 @@ def read(
     all_phases: bool = False,
 ) -> Weights:
     """Read weights of any kind for a net. Its definition is settled by them, as in `load`."""
-    name = "the state_dict"
-    if isinstance(source, str | os.PathLike):
-        name, kind = str(source), state_files.kind_of(source)
-        source = state_files.read(source, kind) if kind else read_weights(source)
-    if source is not None and not isinstance(source, StoredWeights):
-        state_files.check_is_state(source, name)
-        selection = _settled(selection, _telling_blobs(selection, source), fork_options)
-        weights = _from_state(selection, source, name, quiet)
+    selection, source = with_weights(selection, given, fork_options)
+    if isinstance(source, State):
+        weights = _from_state(selection, source.entries, source.source, quiet)
         unused = [] if all_phases else [node.name for node in weights.others]
         weights.others = weights.others if all_phases else {}
     else:
-        selection = _settled(selection, source, fork_options)
+        stored = {}
         graph, keys = selection.resolve() if source is None else resolve_for(selection, source)
         check_graph(graph, need_shapes=source is None, quiet=quiet)
-        # Without its shapes, a layer cannot start from its fillers.
-        strict = strict or any(node.guessed for node in graph.nodes)
-        stored = stored_values(graph, source, strict, quiet)
-        weights, unused = Weights(selection, graph, keys, {}), []
+        match = Match() if source is None else match_weights(graph, source)
+        weights, unused = Weights(selection, graph, keys, {}), match.unused
         if source is None:
             weights.filled = [n.name for n in graph.nodes if not all(p.inline for p in n.params)]
         else:
-            weights.filled, unused = _unmatched(graph, source)
+            # Without its shapes, a layer cannot start from its fillers.
+            strict = strict or any(node.guessed for node in graph.nodes)
+            stored = checked_values(graph, match, source.source, strict, quiet)
+            weights.filled = match.uncovered
             if all_phases:
                 taken = entries(graph, keys)
                 weights.others = other_phases.in_weights(selection, source, unused, taken)
                 kept = {spelling(source)(node.name) for node in weights.others}
                 unused = [name for name in unused if name not in kept]
-        del source  # so that each stored blob is freed once it is copied
+        del given, source, match  # so that each stored blob is freed once it is copied
         cpu = torch.device("cpu")
         for p in graph.params:
             weights.tensors[p] = initial_tensor(p, stored.pop(p, None), torch.float32, cpu)
     if unused and not (quiet or selection.outputs):
         warn(f"{selection.source} has no layers {quoted(unused)}; their weights are left out")
     return weights
-
-
-def _unmatched(graph: Graph, weights: StoredWeights) -> tuple[list[str], list[str]]:
-    """The net's layers that the weights leave out, and the reverse."""
-    match = match_weights(graph, weights)
-    return match.uncovered, match.unused
-
-
-def _settled(
-    selection: Selection, weights: StoredWeights | None, fork_options: Iterable[str]
-) -> Selection:
-    return replace(selection, definition=settle(selection.definition, weights, fork_options)[0])
-
-
-def _telling_blobs(selection: Selection, state: Mapping[str, Any]) -> StoredWeights:
-    """A state_dict's tensors for the layers whose blobs say which fork they are from."""
-    _, keys = selection.resolve(stored_shapes={})
-    held: dict[str, dict[str, Any]] = defaultdict(dict)
-    for key, value in state.items():
-        if isinstance(value, Tensor | np.ndarray):
-            module, _, name = str(key).rpartition(".")
-            held[module][name] = value
-    layers = []
-    for node in sorted(keys, key=lambda node: node.origin or 0):
-        if is_settled_by_weights(node.type):
-            own = held[keys[node]]
-            names = sorted(own, key=lambda name: (*_BLOB_ORDER, name).index(name))
-            blobs = [StoredBlob(to_array(plain(own[name]))) for name in names]
-            layers.append(StoredLayer(node.name, dict(enumerate(blobs))))
-    return StoredWeights(layers)
 
 
 def _from_state(
@@ -283,8 +244,8 @@ def _from_state(
     if faults:
         raise WeightsError(
             f"{source} does not fit {selection.source}:\n  " + "\n  ".join(faults) + "\n"
-            "Give the outputs and phase that the model was loaded with. If its layers were "
-            "changed, write it with converters.to_caffe."
+            "Give the outputs, num_outputs and phase that the model was loaded with. If its "
+            "layers were changed, write it with converters.to_caffe."
         )
     return Weights(selection, graph, keys, tensors, others)
 

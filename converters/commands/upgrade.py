@@ -9,7 +9,7 @@ from ..upgrade import upgrade
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a net, a solver, a caffemodel or a pickled module")
-    add_output(parser, "the file to write")
+    add_output(parser, "the file to write; a caffemodel gives its net for a name in .prototxt")
     parser.add_argument(
         "--allow-python", action="store_true", help="open a pickle, which can run any code"
     )

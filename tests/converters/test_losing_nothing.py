@@ -74,7 +74,7 @@ def test_nan_replaces_no_file(trained, run):
         ("upgrade net.prototxt net.caffemodel", "in place of weights"),
         ("upgrade net.prototxt net_iter_9", "in place of weights"),
         ("upgrade net.prototxt net.pt", "in place of weights"),
-        ("upgrade net.caffemodel net.prototxt", "name this one .caffemodel"),
+        ("upgrade net.caffemodel net.prototxt", "would replace this file"),
         ("upgrade net.caffemodel net.pt", "name this one .caffemodel"),
         ("upgrade net.caffemodel net.h5", "keeps the format"),
         ("draw net.prototxt net.caffemodel", "extension"),

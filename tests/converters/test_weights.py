@@ -147,7 +147,7 @@ class Payload:
     ("content", "error", "message"),
     [
         ({"a": Payload()}, FormatError, "more than tensors"),
-        ({"epoch": 1, "state_dict": {}}, WeightsError, "checkpoint.*'state_dict'"),
+        ({"epoch": 1, "state_dict": {}}, WeightsError, "missing: "),
         (torch.ones(1), WeightsError, "is a Tensor"),
     ],
 )

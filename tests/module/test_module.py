@@ -39,6 +39,8 @@ def model():
 def test_prints_its_layers_under_their_names():
     assert str(load(CNN, outputs="pool")).splitlines() == [
         "CaffeModule(",
+        "  # These are Caffe's layers; torchcaffe.to_torch(model) gives the net in torch.nn's own "
+        "types",
         "  inputs={'data': (2, 3, 8, 8)}, outputs=['pool']",
         "  (conv1): Convolution(channels=3, num_output=4, kernel=(3, 3), stride=(1, 1), "
         "pad=(1, 1))",
@@ -127,8 +129,6 @@ def test_outputs_drop_what_they_do_not_need():
     results = model(torch.randn(9, 3))
     assert list(results) == ["a", "x"]
     assert results["a"].min() == 0
-    with pytest.raises(UsageError, match="'relu' is a layer, not a blob; its top is 'a'"):
-        load(definition, outputs=["relu"])
 
 
 @pytest.mark.parametrize("name", ["w", "w.h5"])

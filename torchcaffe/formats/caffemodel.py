@@ -1,4 +1,4 @@
-"""Binary weights. Layer settings in these files are never read: forks number them differently."""
+"""Binary weights. Their layers' settings, which forks number differently, are not read here."""
 
 import io
 from functools import partial
@@ -96,6 +96,9 @@ def _read_large_layer(file: BinaryIO, layer: Field, kind: str) -> StoredLayer | 
 
 def _encode_layer(layer: StoredLayer) -> Chunks:
     message = schema.to_bvlc(layer.message or schema.bvlc().LayerParameter())
+    if layer.message and message.ByteSize() < layer.message.ByteSize():
+        # A fork's settings are lost. Unwired, the rest cannot be taken for the whole layer.
+        message = type(message)(type=message.type)
     message.ClearField("blobs")
     message.ClearField("name")
     chunks = [*framed(_NAME, [encode_name(layer.name)]), message.SerializePartialToString()]

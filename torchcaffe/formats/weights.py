@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..errors import UsageError
-from . import caffemodel, hdf5
+from ..errors import FormatError, UsageError
+from . import caffemodel, hdf5, state_files
 from .files import FilePath
 from .stored import StoredLayer, StoredWeights
 
@@ -12,6 +12,11 @@ __all__ = ["StoredLayer", "StoredWeights", "read_weights", "write_weights"]
 
 def read_weights(path: FilePath) -> StoredWeights:
     """Read a caffemodel of any age or fork, or HDF5 weights. The content says which it is."""
+    if state_files.kind_of(path):
+        raise FormatError(
+            f"{path}: these are PyTorch's weights, which only torchcaffe.load takes; write them as "
+            "a caffemodel with `torchcaffe convert`"
+        )
     return hdf5.read(path) if hdf5.is_hdf5(path) else caffemodel.read(path)
 
 

@@ -1,8 +1,9 @@
 """A definition resolved once, for both drivers."""
 
-from .build import DefinitionLike, resolve
+from .build import resolve
 from .nodes import Graph, GraphBlob, GraphParam, Node
 from .prune import prune
+from .reading import DefinitionLike
 from .state import Phase, State
 
 __all__ = [

@@ -19,8 +19,7 @@ from ..errors import (
     did_you_mean,
     quoted,
 )
-from ..formats import Definition, read_definition
-from ..formats.files import FilePath
+from ..formats import Definition
 from ..formats.schema import Message, to_text
 from ..layers import Layer, Source, find_layer_type, layer_types
 from ..layers.base import MANY
@@ -32,10 +31,10 @@ from ..layers.stock.sources import DataStandIn
 from .early_blobs import EarlyBlobs
 from .nodes import AUTOMATIC, Graph, GraphBlob, Node
 from .params import ParamTable
+from .reading import DefinitionLike, definition_of
 from .splits import insert_splits
 from .state import TRAIN, Phase, State
 
-DefinitionLike = FilePath | Definition
 StoredShapes = Mapping[int | None, Mapping[int, Shape]]  # by a layer's origin and a blob's index
 LayerMaker = Callable[[Message], Layer | None]
 
@@ -59,8 +58,7 @@ def resolve(
     `make_layer` is asked for each layer before the registry is. `early_blobs` collects the blobs
     that Python layers have seen.
     """
-    if not isinstance(definition, Definition):
-        definition = read_definition(definition)
+    definition = definition_of(definition)
     state = State.of(definition.message, phase, level, stages)
     nodes = insert_splits(_select(definition, state))
     given = {name: _as_shape(name, sizes) for name, sizes in (input_shapes or {}).items()}
@@ -114,7 +112,7 @@ class _Builder:
         self.blobs: list[GraphBlob] = []
         self.unread: dict[str, GraphBlob] = {}
         self._by_name: dict[str, GraphBlob] = {}
-        self.input_shapes = dict(input_shapes)
+        self.input_shapes, self._given = dict(input_shapes), frozenset(input_shapes)
         self._stored_shapes = stored_shapes
         self._make_layer, self._early_blobs = make_layer, early_blobs
         self._params, self._unknown_bottoms = ParamTable(), 0
@@ -124,15 +122,17 @@ class _Builder:
     def add(self, node: Node) -> None:
         self._connect(node)
         shapes = [bottom.shape for bottom in node.bottoms]
-        if node.origin is not None and node.origin in self._has_unknown_type:
+        is_replaced = not node.bottoms and not self._given.isdisjoint(node.message.top)
+        if node.origin is not None and node.origin in self._has_unknown_type and not is_replaced:
             return
         try:
             made = self._make_layer(node.message) if self._make_layer else None
-            kind = type(made) if made else _layer_class(node.message)
+            kind = type(made) if made else _layer_class(node.message, is_replaced)
             if node.origin in self._has_unknown_field and not issubclass(kind, Source):
                 return  # that field may change its shapes
             node.layer = made or kind(node.message)
             check_flags(node.layer)
+            node.is_replaced = is_replaced and kind is DataStandIn
             self._check_connections(node)
             self._early_blobs.add(node)
             if isinstance(node.layer, Source):
@@ -185,6 +185,10 @@ class _Builder:
             raise DefinitionError("give one propagate_down for each bottom, or none")
         if node.in_place and not layer.allows_in_place:
             raise DefinitionError("this type cannot work in place; give its top a new name")
+        if node.in_place and layer.shares_diff == "from reshape":
+            # It writes nothing. Earlier layers keep the blob in the shape that they know.
+            name = node.tops[0].name
+            node.tops[0] = self._by_name[name] = self.unread[name] = self._new_blob(name)
 
         weights = list(message.loss_weight) or [float(layer.is_loss)][: len(node.tops)]
         if len(weights) == 1 and (layer.is_loss or not message.loss_weight):
@@ -233,19 +237,22 @@ class _Builder:
         node.ready = True
 
 
-def _layer_class(message: Message) -> type[Layer]:
+def _layer_class(message: Message, is_replaced: bool) -> type[Layer]:
+    """With `is_replaced`, input_shapes names its tops, so that any fork's data layer will do."""
     if kind := find_variant(message) or find_layer_type(message.type):
         return kind
-    if (message.type in FEEDS or message.type == "Python") and not message.bottom:
+    if (is_replaced or message.type in FEEDS or message.type == "Python") and not message.bottom:
         return DataStandIn
     if not message.type:
         raise DefinitionError("the layer has no type")
     if message.type == "Python":
         raise UnsupportedError(refusal(message))
     if message.type in REFUSALS:
-        reason = REFUSALS[message.type]
-        raise UnsupportedError(f"layer type {message.type!r} is not supported: {reason}")
-    hint = did_you_mean(message.type, [*layer_types(), *{*FEEDS, "Python"} - {message.type}])
+        hint = f": {REFUSALS[message.type]}"
+    else:
+        hint = did_you_mean(message.type, [*layer_types(), *{*FEEDS, "Python"} - {message.type}])
+    if message.top and not message.bottom:
+        hint += f"; to feed {quoted(message.top)} yourself, give their shapes in input_shapes"
     raise UnsupportedError(f"layer type {message.type!r} is not supported{hint}")
 
 

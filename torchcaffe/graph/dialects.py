@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from ..core.options import ORIGINAL_CROP, listed
 from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
-from ..formats import Definition, StoredBlob, StoredWeights, read_definition, read_weights
+from ..formats import Definition, StoredBlob, StoredWeights, read_weights
 from ..formats.schema import Message, given, to_text
 from ..layers.forks.choices import CLUES, FORK_OPTIONS, ForkOption
 from ..layers.forks.segmentation.hed import leave_balance_undecided
@@ -19,8 +19,8 @@ from ..layers.forks.segmentation.pspnet import BN_FIELDS
 from ..layers.forks.vendors.intel import is_intels
 from ..layers.forks.vendors.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
 from ..layers.registry import is_users_type
-from .build import DefinitionLike
 from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset, shifted_crops
+from .reading import DefinitionLike, definition_in, definition_of, is_whole_model
 from .weights import WeightsLike, is_settled_by_weights, spelling
 
 _Blobs = dict[int, StoredBlob]
@@ -52,7 +52,10 @@ def settle(
 ) -> tuple[Definition, StoredWeights | None]:
     """Read both files. The definition that comes back needs nothing else to be resolved."""
     options = _read_options(fork_options)
-    definition = prototxt if isinstance(prototxt, Definition) else read_definition(prototxt)
+    if weights is None and is_whole_model(prototxt):
+        definition, weights = definition_in(prototxt), prototxt
+    else:
+        definition = definition_of(prototxt)
     if weights is not None and not isinstance(weights, StoredWeights):
         weights = read_weights(weights)
     stored = list(_stored_blobs(definition.message, weights)) if weights else []

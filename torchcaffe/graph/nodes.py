@@ -46,6 +46,7 @@ class Node:
     message: Message  # with its phase set, and its bottoms renamed after Splits
     origin: int | None  # its position in the file
     inserted: bool = False  # a Split that the file does not have
+    is_replaced: bool = False  # a data layer whose tops `input_shapes` has made inputs
     training: bool | None = None  # the layer's own `phase`, which overrides the net's
     layer: Layer = field(default_factory=lambda: Layer(None))  # until its type is known
     bottoms: list[GraphBlob] = field(default_factory=list)

@@ -16,9 +16,11 @@ def problems_of(graph: Graph, need_shapes: bool = True) -> list[CaffeError]:
     for unknown in graph.definition.unknown:
         node = None if unknown.layer is None else by_origin.get(unknown.layer)
         # The settings of a layer that does not run cannot change a result.
-        if node or unknown.layer is None or not unknown.path[0].endswith("_param"):
+        is_setting = unknown.path[0] == "type" or unknown.path[0].endswith("_param")
+        if unknown.layer is None or (node and not node.is_replaced) or not is_setting:
             text = f"{node.label}: {unknown.text}" if node else unknown.text
-            found.append((unknown.line, UnsupportedError(f"{source}:{unknown.line}: {text}")))
+            place = f"{source}:{unknown.line}" if unknown.line else source
+            found.append((unknown.line, UnsupportedError(f"{place}: {text}")))
     for node in graph.nodes:
         for error in node.problems:
             line = graph.definition.line(node.origin)
@@ -29,6 +31,8 @@ def problems_of(graph: Graph, need_shapes: bool = True) -> list[CaffeError]:
     if missing and (need_shapes or any(node.lacks_params for node in graph.nodes)):
         makers = [n for n in graph.nodes if n.is_input and n.type == "Python" and not n.ready]
         or_else = "".join(f". Or run {n.label}: {refusal(n.message)}" for n in makers[:1])
+        if not or_else and any(node.layer.is_loss for node in graph.nodes):
+            or_else = ". To do without labels, name in `outputs` a blob before the loss"
         errors.append(
             DefinitionError(
                 f"{source}: the file does not declare the shapes of {quoted(missing)}; give "

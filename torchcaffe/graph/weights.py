@@ -36,11 +36,15 @@ class Match:
 
     values: dict[GraphParam, StoredBlob] = field(default_factory=dict)
     offered: dict[Node, StoredLayer] = field(default_factory=dict)  # whether it fits or not
-    misfits: list[str] = field(default_factory=list)
+    faults: dict[Node, str] = field(default_factory=dict)  # why a layer's blobs do not fit
     uncovered: list[str] = field(default_factory=list)  # the graph's layers that need weights
     zeroed: list[str] = field(default_factory=list)  # those of them whose weights start at zero
     unused: list[str] = field(default_factory=list)  # the file's
     namesakes: list[str] = field(default_factory=list)
+
+    @property
+    def misfits(self) -> list[str]:
+        return list(self.faults.values())
 
 
 def is_settled_by_weights(type_name: str) -> bool:
@@ -62,7 +66,7 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
             offered[layer.name].append(layer)
     holders = {spell(node.name) for node in graph.nodes if node.params or not node.ready}
 
-    match, misfitting = Match(), set()
+    match = Match()
     # An owner may have been pruned, and HDF5 has shared values under the owner only.
     pruned_owners = {param.owner for param in graph.params} - set(graph.nodes)
     for node in (*sorted(pruned_owners, key=lambda owner: owner.origin or 0), *graph.nodes):
@@ -79,20 +83,24 @@ def match_weights(graph: Graph, weights: StoredWeights) -> Match:
             check_fit(node, stored, "the weights", sparse=weights.hdf5)
         except WeightsError as error:
             hint = _SETTLED_BY_WEIGHTS if is_settled_by_weights(node.type) else ""
-            match.misfits.append(f"{node.label}: {error}{hint}")
-            misfitting.add(node)
+            match.faults[node] = f"{node.label}: {error}{hint}"
         else:
             match.values.update({node.params[index]: blob for index, blob in stored.items()})
     names = {spell(node.name) for node in graph.nodes}
     match.unused = [name for name in offered if name not in names]
     strays = {_sizes(layer) for name in match.unused for layer in offered[name]}
+    find_uncovered(graph, match, strays)
+    return match
+
+
+def find_uncovered(graph: Graph, match: Match, strays: set[tuple[int, ...]]) -> None:
+    """`strays` has the sizes of each unused layer's blobs."""
     for node in graph.nodes:
         missing = [p for p in node.params if p not in match.values and not p.inline]
-        if missing and node not in misfitting and not _needs_no_weights(node, missing, strays):
+        if missing and node not in match.faults and not _needs_no_weights(node, missing, strays):
             match.uncovered.append(node.name)
             if missing[0].index == 0 and missing[0].spec.learned and _is_zero(missing[0]):
                 match.zeroed.append(node.name)
-    return match
 
 
 def _sizes(layer: StoredLayer) -> tuple[int, ...]:
@@ -125,13 +133,19 @@ def stored_values(
         return {}
     if not isinstance(weights, StoredWeights):
         weights = read_weights(weights)
-    match = match_weights(graph, weights)
-    files = f"{weights.source} for {graph.definition.source}"
-    if match.misfits:
+    return checked_values(graph, match_weights(graph, weights), weights.source, strict, quiet)
+
+
+def checked_values(
+    graph: Graph, match: Match, source: str, strict: bool, quiet: bool = False
+) -> dict[GraphParam, StoredBlob]:
+    """Raises, warns or logs for whatever the match with that file leaves over."""
+    files = f"{source} for {graph.definition.source}"
+    if match.faults:
         raise WeightsError(
             f"the weights in {files} do not fit:\n  " + "\n  ".join(match.misfits) + "\n"
             "Check that the files belong together. To fine-tune, rename a layer in the prototxt, "
-            "and it starts from its fillers."
+            "or name it in load's num_outputs, and it starts anew."
         )
     if match.uncovered and not match.values:
         raise WeightsError(

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import CaffeError, UsageError
 from ..formats import schema
 from ..layers import Layer, Source
+from ..layers.heads import fresh_filler
 from ..runtime.net_module import copy_module
 from ..runtime.site import Site
 from ..runtime.unit import Unit
 
 _STOCK_TENSORS = frozenset(("weight", "bias", "running_mean", "running_var", "num_batches_tracked"))
+
+USE_TO_TORCH = "torchcaffe.to_torch(model) gives the net in torch.nn's own types"
 
 
 class LayerModule(Unit):
@@ -23,6 +27,26 @@ class LayerModule(Unit):
         super().__init__(layer, site, tensors)
         if isinstance(layer, Source):
             self.register_buffer("_like", like.clone(), persistent=False)  # follows .to()
+
+    def reset_parameters(self) -> None:
+        """Start again from the prototxt's fillers. Weights without one start at random."""
+        with torch.no_grad():
+            for param in self.site.params:
+                tensor = getattr(self, param.name)
+                # Drawn on the CPU, so that one seed gives the same net on every device.
+                blank = torch.empty(param.shape, dtype=tensor.dtype, device="cpu")
+                tensor.copy_(fresh_filler(self.layer, param).fill(blank).view(tensor.shape))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in _setting_names() or "site" not in vars(self):
+                raise
+        raise AttributeError(
+            f"{self.site.label} has no {name!r}: it is Caffe's {self.site.type}, not a layer of "
+            f"torch.nn. {USE_TO_TORCH}"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._check_assignment(name, value)
@@ -42,7 +66,8 @@ class LayerModule(Unit):
             elif name != "training" and name not in vars(self) and self._is_setting(name):
                 raise UsageError(
                     f"to assign {name!r} would have no effect, as its settings come from the "
-                    "prototxt; change that, or put a module of your own in this layer's place"
+                    "prototxt; change that, or put a module of your own in this layer's place. "
+                    + USE_TO_TORCH
                 )
         except CaffeError as error:
             raise self.named(error) from None
@@ -64,17 +89,6 @@ class _BatchNorm(LayerModule):
 
     _version = nn.Module._version  # noqa: SLF001
     _load_from_state_dict = nn.Module._load_from_state_dict  # noqa: SLF001
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name not in _setting_names():
-                raise
-        raise AttributeError(
-            f"{self.site.label} has no {name!r}: it is Caffe's BatchNorm, which only stands for "
-            "torch's so that it can be found and frozen. Put an nn.BatchNorm in its place for that"
-        )
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):  # type: ignore[misc]

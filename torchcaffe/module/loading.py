@@ -1,7 +1,7 @@
 """From a prototxt and its weights to a module."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,20 +13,24 @@ from ..core.precision import NARROW_TYPES
 from ..formats import StoredBlob, StoredWeights
 from ..graph import DefinitionLike, Graph, GraphParam, Node, Phase
 from ..graph.dialects import settle
+from ..graph.heads import renew
+from ..graph.reading import definition_in, is_path, is_whole_model
 from ..graph.reports import check_graph
-from ..graph.weights import WeightsLike, initial_tensor, stored_values
+from ..graph.weights import Match, checked_values, initial_tensor, match_weights
 from ..runtime.site import Site
 from .layer import layer_module
 from .model import CaffeModule, files_of
 from .selection import Selection
+from .states import AnyWeights, State, match_state, opened, settled_by
 
 
 @paused_collection()
 def load(
     prototxt: DefinitionLike,
-    weights: WeightsLike | None = None,
+    weights: AnyWeights | None = None,
     *,
     outputs: str | Sequence[str] | None = None,
+    num_outputs: Mapping[str, int] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     phase: Phase = "test",
     level: int = 0,
@@ -39,39 +43,51 @@ def load(
 ) -> CaffeModule:
     """Load a Caffe model as an nn.Module, in eval mode unless `phase` is "train".
 
-    `outputs` names the blobs to return, and drops the layers that they do not need. A data
-    layer's tops become inputs, with shapes from `input_shapes`. A layer that `weights` leaves out
-    is an error; with `phase="train"` or `strict=False` it starts from its fillers, with a warning.
+    `prototxt` is a path or the text itself; or a caffemodel, if its prototxt is lost. `weights` is
+    a caffemodel, HDF5, a state_dict, or a .pt, .ckpt or .safetensors file.
+
+    `outputs` names the blobs or layers to return, and drops the layers that they do not need.
+    `num_outputs` gives the layers that it names a new size and random weights. A data layer's tops
+    become inputs, with shapes from `input_shapes`. A layer that `weights` leaves out is an error;
+    with `phase="train"` or `strict=False` it starts from its fillers, with a warning.
     `fork_options` says what a fork's files cannot tell; docs/forks.md lists them. `allow_python`
     lets Python layers be imported and run.
     """
-    definition, *stored = settle(prototxt, weights, fork_options)
-    selection = Selection.of(definition, outputs, input_shapes, phase, level, stages, allow_python)
-    adopt = not isinstance(weights, StoredWeights)
-    # Handed over without a name, so that each stored blob is freed once it is copied.
-    model = build_module(selection, stored.pop(), strict, device, dtype, adopt=adopt)
-    files_of(model).extend(
-        Path(file).resolve() for file in (prototxt, weights) if isinstance(file, str | PathLike)
+    files = [Path(file).resolve() for file in (prototxt, weights) if is_path(file)]
+    adopt = weights is None or is_path(weights)
+    if weights is None and is_whole_model(prototxt):
+        weights = prototxt
+        prototxt = definition_in(prototxt)
+    selection = Selection.of(
+        prototxt, outputs, input_shapes, phase, level, stages, allow_python, num_outputs
     )
+    like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
+    selection, source = with_weights(selection, weights, fork_options)
+    graph, keys = selection.resolve()
+    check_graph(graph)
+    if isinstance(source, State):
+        match, adopt = match_state(graph, keys, source), False  # its tensors may overlap
+    else:
+        match = match_weights(graph, source) if source else Match()
+    renew(graph, match, selection.heads, from_torch=isinstance(source, State))
+    strict = not graph.state.training if strict is None else strict
+    stored = checked_values(graph, match, source.source, strict) if source else {}
+    del source, match  # so that each stored blob is freed once it is copied
+    tensors = {p: _tensor(p, stored.pop(p, None), like, adopt) for p in graph.params}
+    model = assembled(selection, graph, keys, tensors, like)
+    files_of(model).extend(files)
     return model
 
 
-def build_module(
-    selection: Selection,
-    weights: WeightsLike | None,
-    strict: bool | None = None,
-    device: Device = "cpu",
-    dtype: torch.dtype = torch.float32,
-    *,
-    adopt: bool = False,
-) -> CaffeModule:
-    like = torch.empty(0, dtype=dtype, device=usable_device(device, dtype))
-    graph, keys = selection.resolve()
-    check_graph(graph)
-    stored = stored_values(graph, weights, not graph.state.training if strict is None else strict)
-    del weights
-    tensors = {p: _tensor(p, stored.pop(p, None), like, adopt) for p in graph.params}
-    return assembled(selection, graph, keys, tensors, like)
+def with_weights(
+    selection: Selection, weights: AnyWeights | None, fork_options: Iterable[str]
+) -> tuple[Selection, StoredWeights | State | None]:
+    """Opens the weights, and settles the definition by them."""
+    source = None if weights is None else opened(weights)
+    if isinstance(source, State):
+        return settled_by(selection, source, fork_options)
+    definition, _ = settle(selection.definition, source, fork_options)
+    return replace(selection, definition=definition), source
 
 
 def assembled(

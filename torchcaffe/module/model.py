@@ -1,16 +1,18 @@
 """A Caffe net as an nn.Module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.fx import Proxy
 
+from ..errors import UsageError
 from ..graph import Graph, Node
 from ..runtime.lowering import lower
 from ..runtime.net_module import NetModule
 from ..runtime.unit import NetState, Unit
-from .layer import LayerModule
+from .layer import USE_TO_TORCH, LayerModule
 from .selection import Selection
 
 
@@ -51,6 +53,17 @@ class CaffeModule(NetModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._adopt_layers()
+
+    def extra_repr(self) -> str:
+        return f"# These are Caffe's layers; {USE_TO_TORCH}\n{super().extra_repr()}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise UsageError(f"{self._source}: TorchScript cannot read Caffe's layers; {USE_TO_TORCH}")
+
+    def _run(self, given: list[Any], extra: Sequence[Any], named: dict[str, Any]) -> Any:
+        if given and isinstance(given[0], Proxy):
+            raise UsageError(f"{self._source}: fx cannot trace Caffe's layers; {USE_TO_TORCH}")
+        return super()._run(given, extra, named)
 
     def __copy__(self) -> "CaffeModule":
         """Not through `__reduce__`, which would take the shared layers over."""

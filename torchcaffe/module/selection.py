@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..core.names import claim_name
 from ..core.options import listed
-from ..formats import Definition, read_definition
+from ..formats import Definition
 from ..formats.schema import Message
 from ..graph import DefinitionLike, Graph, Node, Phase, prune, resolve
 from ..graph.build import LayerMaker, StoredShapes
+from ..graph.heads import Heads, resize
 from ..graph.nodes import AUTOMATIC
+from ..graph.reading import definition_of
 from ..layers import Layer
 from ..layers.stock.python import python_layer
 from .keys import module_keys
@@ -28,6 +30,7 @@ class Selection:
     stages: list[str]
     allow_python: bool = False
     make_layer: LayerMaker | None = None
+    heads: Heads = field(default_factory=dict)  # the definition has their new sizes
 
     @classmethod
     def of(
@@ -39,15 +42,13 @@ class Selection:
         level: int = 0,
         stages: Iterable[str] | None = None,
         allow_python: bool = False,
+        num_outputs: Mapping[str, int] | None = None,
     ) -> "Selection":
-        definition = (
-            copy.deepcopy(prototxt)
-            if isinstance(prototxt, Definition)
-            else read_definition(prototxt)
-        )
+        definition = copy.deepcopy(definition_of(prototxt))
+        heads = {} if num_outputs is None else resize(definition, num_outputs)
         names = None if outputs is None else listed(outputs)
         shapes, stages = dict(input_shapes or {}), listed(stages or ())
-        return cls(definition, names, shapes, phase, level, stages, allow_python)
+        return cls(definition, names, shapes, phase, level, stages, allow_python, heads=heads)
 
     @property
     def source(self) -> str:

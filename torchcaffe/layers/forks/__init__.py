@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     face,
     flow,
     mobile,
+    reshape,
     restoration,
     segmentation,
     text,
