@@ -15,7 +15,7 @@ from ..errors import did_you_mean
 from .fork_fields import DEFAULT_ONLY, FLOAT_IN_FORKS, LISTED_BY_FORKS
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
-_FLOAT = re.compile(r"(\d+\.\d*|\.\d+)([eE][+-]?\d+)?[fF]?")
+_FLOAT = re.compile(r"(?!\d+$)(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?[fF]?")
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Scanner:
         elif (descriptor.name, name) in DEFAULT_ONLY and _is_set(known, written):
             hint = DEFAULT_ONLY[descriptor.name, name]
             self._report(line, path, f"'{'.'.join(path)}: {written}' is not supported: {hint}")
-        elif shape := LISTED_BY_FORKS.get((descriptor.name, name)):
+        elif (shape := LISTED_BY_FORKS.get((descriptor.name, name))) and written != "[ ]":
             self._keep_listed(line, name, shape, [token for _, token in value])
         elif (descriptor.name, name) in FLOAT_IN_FORKS and _FLOAT.fullmatch(word):
             if (number := float(word.rstrip("fF"))).is_integer():

@@ -4,7 +4,8 @@ from itertools import cycle
 
 from ..core.shapes import show
 from ..errors import DefinitionError
-from .schema import Message, bvlc, enum_name, text
+from . import schema
+from .schema import Message, enum_name
 from .upgrade_v0 import copy_field, upgrade_v0
 
 # Other V1 types are their enum's words, capitalised and joined.
@@ -84,8 +85,8 @@ def _upgrade_v1(old: Message, new: Message) -> None:
             copy_field(new, field.name, value)
     kind = enum_name(old, "type")
     new.type = _V1_SPELLINGS.get(kind, kind.title().replace("_", ""))
-    if kind not in bvlc().V1LayerParameter.LayerType.DESCRIPTOR.values_by_name:
-        new.type = getattr(text().V1TypeNames(), kind, new.type)
+    if kind not in schema.bvlc().V1LayerParameter.LayerType.DESCRIPTOR.values_by_name:
+        new.type = getattr(schema.text().V1TypeNames(), kind, new.type)
         new.from_v1 = True
     if new.type in _V1_DATA_BLOCKS:
         block = getattr(new, _V1_DATA_BLOCKS[new.type])
