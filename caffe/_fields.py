@@ -14,7 +14,7 @@ def assign_proto(proto: Message, name: str, val: Any) -> None:
     fields = proto.DESCRIPTOR.fields_by_name
     if name not in fields:
         hint = did_you_mean(name, fields)
-        raise AttributeError(f"BVLC Caffe's {proto.DESCRIPTOR.name} has no field {name!r}{hint}")
+        raise AttributeError(f"{proto.DESCRIPTOR.name} has no field {name!r}{hint}")
     field, target = fields[name], getattr(proto, name)
     if not hasattr(target, "extend"):
         if isinstance(val, list):

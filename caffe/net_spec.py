@@ -7,6 +7,7 @@ from typing import Any
 
 from torchcaffe.errors import did_you_mean
 from torchcaffe.formats.schema import Message
+from torchcaffe.layers.registry import readers_of
 
 from ._fields import assign_proto
 from .proto import caffe_pb2
@@ -23,8 +24,6 @@ __all__ = [
     "params",
     "to_proto",
 ]
-
-_FORK_ADVICE = "a fork's settings are not in caffe_pb2, and have to be written as prototxt"
 
 
 class Top:
@@ -64,6 +63,13 @@ class NetSpec:
 
     def __setitem__(self, name: str, top: Any) -> None:
         self.tops[name] = top
+        if name in ("keys", "vals", "update"):  # the SSD fork's methods, but free names in BVLC's
+            vars(self)[name] = top
+
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+        if name != "tops":
+            vars(self).pop(name, None)
 
     def __getitem__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})  # missing while being copied
@@ -73,6 +79,18 @@ class NetSpec:
 
     __setattr__ = __setitem__
     __getattr__ = __getitem__
+
+    def keys(self) -> list[str]:
+        """The tops' names, in the order given."""
+        return list(self.tops)
+
+    def vals(self) -> list[Any]:
+        """The tops, in the order given."""
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Add or replace arguments of the layer that makes that top."""
+        _maker(self[name], f"the NetSpec's {name!r}").params.update(params)
 
     def to_proto(self) -> Message:
         """A NetParameter with the named tops, and every layer that they need."""
@@ -102,7 +120,7 @@ class Parameters:
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(caffe_pb2, f"{name}Parameter"):
-            raise AttributeError(f"BVLC Caffe has no {name}Parameter; {_FORK_ADVICE}")
+            raise AttributeError(f"caffe_pb2 has no {name}Parameter")
         return getattr(caffe_pb2, f"{name}Parameter")
 
 
@@ -117,17 +135,24 @@ def to_proto(*tops: Top) -> Message:
 
 def param_name_dict() -> dict[str, str]:
     """The stem of each layer type's block: "InnerProduct" gives "inner_product"."""
-    return {name: block.name.removesuffix("_param") for name, block in _blocks().items()}
+    return {name: blocks[0].name.removesuffix("_param") for name, blocks in _blocks().items()}
 
 
 @cache
-def _blocks() -> dict[str, Any]:
-    """LayerParameter's fields of type `<Type>Parameter`, by that layer type."""
-    return {
-        field.message_type.name.removesuffix("Parameter"): field
+def _blocks() -> dict[str, list[Any]]:
+    """By layer type: LayerParameter's fields of type `<Type>Parameter`, then others it reads."""
+    fields = [
+        field
         for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
-        if field.name.endswith("_param")
-    }
+        if field.message_type and field.name.endswith("_param")
+    ]
+    blocks: dict[str, list[Any]] = {}
+    for field in fields:
+        blocks.setdefault(field.message_type.name.removesuffix("Parameter"), []).append(field)
+    for field in fields:
+        for type_name in readers_of(field.name):
+            blocks.setdefault(type_name, []).append(field)
+    return blocks
 
 
 def _maker(value: object, what: str) -> Function:
@@ -171,24 +196,30 @@ def _write_net(targets: Iterable[Function], names: dict[Top | Function, str]) ->
         written[layer] = net.layer.add(name=name, type=kind, bottom=bottoms, top=tops)
         for key, value in layer.params.items():
             try:
-                assign_proto(_holder(written[layer], kind, key), key, value)
+                assign_proto(_holder(written[layer], kind, key, layer.params), key, value)
             except (AttributeError, TypeError, ValueError) as error:
                 error.args = (f"layer {name!r} ({kind}), argument {key!r}: {error}",)
                 raise
     return net
 
 
-def _holder(layer: Message, type_name: str, key: str) -> Message:
-    """The message that has the field `key`: the block of the layer's type, or else the layer."""
-    block = _blocks().get(type_name)
-    own_fields = block.message_type.fields_by_name if block else {}
+def _holder(layer: Message, type_name: str, key: str, keys: Iterable[str]) -> Message:
+    """The message that has the field `key`: a block of the layer's type, or else the layer.
+
+    Where forks give one type several blocks, the one that has most of the `keys` comes first.
+    """
+    blocks = _blocks().get(type_name, [])
     common_fields = layer.DESCRIPTOR.fields_by_name
-    if block and key in own_fields:
-        return getattr(layer, block.name)
+    if key in common_fields and key.endswith("param"):
+        return layer
+    owners = [block for block in blocks if key in block.message_type.fields_by_name]
+    if owners:
+        best = max(owners, key=lambda block: len({*block.message_type.fields_by_name} & {*keys}))
+        return getattr(layer, best.name)
     if key in common_fields:
         return layer
-    hint = did_you_mean(key, [*own_fields, *common_fields]) if block else ""
-    advice = _FORK_ADVICE
-    if not block:
-        advice = f"put it in its block, as in convolution_param=dict(...); {advice}"
-    raise AttributeError(f"BVLC Caffe has no such field for this type{hint}; {advice}")
+    own_fields = [name for block in blocks for name in block.message_type.fields_by_name]
+    hint = "; put it in its block, as in convolution_param=dict(...)"
+    if blocks:
+        hint = did_you_mean(key, [*own_fields, *common_fields])
+    raise AttributeError(f"caffe_pb2 has no such field for this type{hint}")

@@ -5,6 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
+from torchcaffe.formats import schema
+
 from ..support import pycaffe_topics
 from ..support.recording import assert_close
 from ..support.reference import needs_caffe, run_caffe_python
@@ -20,6 +22,12 @@ pytestmark = [
 def theirs(folder):
     run_caffe_python(pycaffe_topics.__file__, folder)
     return pickle.loads((folder / "seen.pickle").read_bytes())
+
+
+def is_masters(name):
+    message, _, member = name.partition(".")
+    known = schema.bvlc().NetParameter.DESCRIPTOR.file.message_types_by_name.get(message)
+    return known and member in (*known.fields_by_name, *known.enum_values_by_name)
 
 
 def assert_same(got, want, label):
@@ -44,10 +52,11 @@ def test_topic(topic, folder, theirs):
     assert_same(pycaffe_topics.TOPICS[topic](folder), theirs[topic], topic)
 
 
-def test_the_schema_is_that_of_1_0_with_what_master_adds(theirs):
+def test_the_schema_is_that_of_1_0_with_what_master_and_the_forks_add(theirs):
     ours = pycaffe_topics.schema()
     assert {name: ours.get(name) for name in theirs["schema"]} == theirs["schema"]
-    assert {name.removeprefix("caffe.") for name in ours.keys() - theirs["schema"].keys()} == {
+    added = {name.removeprefix("caffe.") for name in ours.keys() - theirs["schema"].keys()}
+    assert set(filter(is_masters, added)) == {
         *("ClipParameter.min", "ClipParameter.max", "LayerParameter.clip_param"),
         *("SwishParameter.beta", "LayerParameter.swish_param", "SolverParameter.weights"),
         *("PoolingParameter.round_mode", "PoolingParameter.CEIL", "PoolingParameter.FLOOR"),

@@ -89,9 +89,9 @@ def test_a_range_outside_the_net_is_refused(tmp_path):
             run(start, end)
 
 
-def test_a_fork_setting_is_refused_by_name():
-    with pytest.raises(AttributeError, match=r"'Permute1'.*'order'.*fork"):
-        L.Permute(L.Input(), order=[0, 2, 3, 1]).to_proto()
+def test_an_unknown_setting_is_refused_by_name():
+    with pytest.raises(AttributeError, match=r"'Mine1'.*'order'.*in its block"):
+        L.Mine(L.Input(), order=[0, 2, 3, 1]).to_proto()
     with pytest.raises(AttributeError, match="did you mean 'num_output'"):
         L.InnerProduct(L.Input(), num_ouput=1).to_proto()
 

@@ -213,13 +213,13 @@ def netspec(folder):
     yield "text", str(L.Pooling(L.Input(shape={"dim": [1, 2]}), pool=P.Pooling.AVE).to_proto())
     yield "function", [first.fn.params, first.fn.ntop, second.n, first.fn.type_name]
     blocks = net_spec.param_name_dict()
-    yield "blocks", {key: blocks[key] for key in blocks.keys() - {"Clip", "Swish"}}
+    yield "blocks", [blocks[key] for key in ("InnerProduct", "HDF5Data", "PReLU", "Transformation")]
     yield "no top", error_of(lambda: n.absent)
-    yield "no enum", error_of(lambda: P.PriorBox.CORNER)
+    yield "no enum", error_of(lambda: P.Absent.CORNER)
     yield "not a top", error_of(L.ReLU, "data")
     mistakes = [
-        L.Permute(n.data, order=[0, 2, 3, 1]),
-        L.PriorBox(n.data, prior_box_param={"min_size": 30}),
+        L.Absent(n.data, order=[0, 2, 3, 1]),
+        L.Absent(n.data, absent_param={"min_size": 30}),
         L.Deconvolution(n.data, num_output=1),
         L.Convolution(n.data, weight_filler={"typo": 1}),
         L.Convolution(n.data, num_output="1"),
