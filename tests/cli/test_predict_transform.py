@@ -9,7 +9,7 @@ import torchcaffe
 from torchcaffe import formats
 
 from ..support.nets import define, inputs, layer, write
-from ..support.reference import needs_caffe
+from ..support.reference import MODELS, needs_caffe, needs_shared
 from ..support.training import ask_caffe
 
 cv2 = pytest.importorskip("cv2")
@@ -63,7 +63,7 @@ def test_images_are_prepared_as_caffes_image_data_does(predict, tmp_path):
         ("a.png", (PIXELS - MEAN)[CENTRE] / 2),
         ("a.npy", (PIXELS - MEAN)[CENTRE] / 2),
         ("cropped.npy", (PIXELS - MEAN)[CENTRE] / 2),
-        ("large.png", (PIXELS - MEAN)[CENTRE] / 2),  # it is resized to the mean
+        ("large.png --no-antialias", (PIXELS - MEAN)[CENTRE] / 2),  # it is resized to the mean
         ("a.png --scale 3", (PIXELS - MEAN)[CENTRE] * 3),
         ("a.png --mean 0", PIXELS[CENTRE] / 2),
         ("a.npy --no-transform", PIXELS),
@@ -99,3 +99,65 @@ def test_what_cannot_be_prepared_is_refused(predict):
     assert "too small" in predict("transform_param { crop_size: 8 }", size="8,8", expect=1)
     np.save("y.npy", MEAN)
     assert "also an input" in predict('transform_param { mean_file: "y.npy" }', expect=1)
+
+
+@pytest.fixture
+def deployed(run, tmp_path):
+    """Gives what predict said and the blob, for a deploy file whose y is its input."""
+    cv2.imwrite("a.png", PIXELS.transpose(1, 2, 0))
+    torchcaffe.Net(write(tmp_path, inputs(x=(1, 3, 4, 4)), layer("Bias"))).save("w")
+
+    def call(options):
+        said = run(f"predict net.prototxt w {options} -o y.npy")
+        return said, np.load("y.npy")[0]
+
+    return call
+
+
+def test_an_unknown_mean_is_told_with_the_usual_one(deployed):
+    said = deployed("a.png")[0]
+    assert "no file tells the mean" in said and "104,117,123" in said
+    assert "warning" not in deployed("a.png --mean 0")[0]
+
+
+def test_a_training_file_beside_the_model_prepares_images_but_no_arrays(deployed, tmp_path):
+    data = layer("Data", "", "x", "transform_param { crop_size: 4 mean_value: 9 scale: 2 }")
+    write(tmp_path, data, layer("Bias"), name="train_val.prototxt")
+    said, blob = deployed("a.png")
+    np.testing.assert_array_equal(blob, (PIXELS[CENTRE] - 9.0) * 2)
+    assert "mean 9, scale 2; by layer 'x' of train_val.prototxt" in said and "warning" not in said
+    np.save("a.npy", PIXELS[CENTRE])
+    np.testing.assert_array_equal(deployed("a.npy")[1], PIXELS[CENTRE])
+    np.testing.assert_array_equal(deployed("a.npy --train-val train_val.prototxt")[1], blob)
+    np.testing.assert_array_equal(deployed("a.png --keep-size")[1], (PIXELS - 9.0) * 2)
+    np.testing.assert_array_equal(deployed("a.png --keep-size --no-transform")[1], PIXELS)
+
+
+def test_the_centre_can_be_cropped(deployed):
+    cv2.imwrite("wide.png", PIXELS[:, :4].transpose(1, 2, 0))
+    np.testing.assert_array_equal(deployed("wide.png --crop")[1], PIXELS[:, :4, 2:6])
+    np.testing.assert_array_equal(deployed("a.png --resize 7")[1], PIXELS[CENTRE])
+    assert deployed("a.png --resize 5,3")[1].shape == (3, 5, 3)
+
+
+def test_images_shrink_with_smoothing(deployed):
+    cv2.imwrite("lines.png", np.tile(np.uint8([255, 0, 0, 0]), (16, 4)))
+    assert deployed("lines.png")[1][0, 1, 1] == pytest.approx(255 / 4)
+    assert deployed("lines.png --no-antialias")[1].max() == 0
+
+
+@needs_shared
+@pytest.mark.slow
+def test_a_cifar_net_calls_a_cat_no_vehicle(run, tmp_path):
+    """Its training file tells that it has a mean, and that it learned from CIFAR's RGB planes."""
+    folder = MODELS / "trained/arm-cifar10"
+    text = (folder / "cifar10_m4_train_test.prototxt").read_text()
+    write(tmp_path, text, name="train_test.prototxt")
+    deploy = formats.parse_definition(inputs(data=(1, 3, 32, 32)) + text).message
+    del deploy.layer[1:3], deploy.layer[-2:]
+    formats.write_definition("deploy.prototxt", deploy)
+    Path("w.h5").symlink_to(folder / "cifar10_m4_iter_70000.caffemodel.h5")
+    Path("cat.png").symlink_to(MODELS / "images/chelsea.png")
+    said = run("predict deploy.prototxt w.h5 cat.png -o y.npy")
+    assert set(np.load("y.npy")[0].argsort()[-2:]) == {3, 5}  # cat and dog; raw pixels are a ship
+    assert "CIFAR-10's usual mean stands in" in said and "rgb" in said

@@ -1,5 +1,6 @@
 """`transform`: from a model and the user's options to a Transform."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,9 +14,11 @@ from ..formats.files import FilePath
 from ..module import CaffeModule
 from ..module.model import files_of, selection_of
 from ..module.selection import Selection
+from ..module.stock import StockModule, origin_of, selection_of_stock
 from ..runtime import OptimizedModule
 from .data_layers import DataLayer, first_picture_top, layer_beside, named_layer, own_layer
 from .framing import Extent, choose_geometry
+from .geometry import Size
 from .means import (
     Numbers,
     as_numbers,
@@ -77,10 +80,13 @@ def transform(
     planes = mean_planes(chosen, channels)
     mean_size = None if planes.shape[1:] == (1, 1) else (planes.shape[1], planes.shape[2])
     size = (shape[2], shape[3]) if shape else None
+    geometry = choose_geometry(size, layer, mean_size, resize, crop, antialias)
+    if mean is None and layer and not layer.is_own and not _covers(mean_size, geometry.final_size):
+        planes = planes.mean((1, 2), keepdim=True)  # the net runs at another size than it learned
     settings = Settings(
         channels,
         _order(channel_order or channel_order_of(layer), "channel_order"),
-        choose_geometry(size, layer, mean_size, resize, crop, antialias),
+        geometry,
         transpose,
         input_range,
         _order(input_order, "input_order"),
@@ -121,20 +127,19 @@ def _described(model: nn.Module | FilePath) -> tuple[Selection, Path, _Shapes]:
     if isinstance(model, OptimizedModule):
         model = model.model
     if isinstance(model, CaffeModule):
-        selection = selection_of(model)
-        named = Path(selection.source)
-        # The working directory may have changed since.
-        path = named if named.is_file() else next(iter(files_of(model)), named)
-        return selection, path, model.input_shapes
-    if not hasattr(model, "input_shapes"):
+        selection, files = selection_of(model), files_of(model)
+    elif isinstance(model, StockModule):
+        selection, files = selection_of_stock(model), list(map(Path, origin_of(model).files))
+    else:
         raise UsageError(
             "transform takes what load, optimize or to_torch gives, or a prototxt's path, not "
             f"{type(model).__name__}"
         )
-    from ..module.stock import selection_of_stock
-
-    selection = selection_of_stock(model)
-    return selection, Path(selection.source), vars(model)["input_shapes"]
+    path = Path(selection.source)
+    # The working directory may have changed since. A link's folder counts, not its target's.
+    if files and path.resolve() != files[0]:
+        path = files[0]
+    return selection, path, model.input_shapes
 
 
 def _picture_input(selection: Selection, shapes: _Shapes, name: str | None) -> str:
@@ -170,6 +175,10 @@ def _channels_of(layer: DataLayer | None) -> int:
         "this prototxt does not tell whether its pictures have colour; give transform the loaded "
         "model, and this file as train_val"
     )
+
+
+def _covers(mean: Size | None, picture: Size | None) -> bool:
+    return mean is None or (picture is not None and all(map(operator.ge, mean, picture)))
 
 
 def _factors(scale: Numbers, channels: int) -> Tensor:

@@ -1,13 +1,14 @@
 """Which part of a picture a net sees, and at what size."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.images import resize_image
-from ..errors import ShapeError
+from ..errors import ShapeError, UsageError
 
 Size = tuple[int, int]  # a height and a width
 
@@ -28,14 +29,21 @@ class Geometry:
         if not self.keeps_aspect:
             return self.resize
         if self.unless_within:
+            if isinstance(height * width, torch.SymInt | Tensor):
+                raise UsageError("to export this transform for pictures of any size, give resize")
             least, most = self.unless_within
-            if least <= torch.sym_min(height, width) <= most:
+            if least <= min(height, width) <= most:
                 return height, width
         rows, columns = self.resize
         return (
-            torch.sym_max(rows, height * columns // width),
-            torch.sym_max(columns, width * rows // height),
+            _at_least(rows, height * columns // width),
+            _at_least(columns, width * rows // height),
         )
+
+    @property
+    def final_size(self) -> Size | None:
+        """None if it depends on the picture."""
+        return self.crop or (None if self.keeps_aspect else self.resize)
 
     def resized_bytes(self, planes: Tensor, is_transposed: bool) -> Tensor:
         """By OpenCV, whose rounding Caffe's pictures have. It differs between the axes."""
@@ -86,5 +94,13 @@ class Geometry:
 
 def centre(planes: Tensor, rows: int, columns: int) -> Tensor:
     """Where Caffe crops in TEST."""
-    height, width = planes.shape[-2:]
-    return planes.narrow(-2, (height - rows) // 2, rows).narrow(-1, (width - columns) // 2, columns)
+    for axis, kept in (-2, rows), (-1, columns):
+        # A slice would tie an export to the example's proportions, through its strides.
+        places = torch.arange(kept, device=planes.device) + (planes.shape[axis] - kept) // 2
+        planes = planes.index_select(axis, places)
+    return planes
+
+
+def _at_least(least: int, size: Any) -> Any:
+    """torch.jit.trace gives sizes as tensors."""
+    return size.clamp(min=least) if isinstance(size, Tensor) else torch.sym_max(least, size)

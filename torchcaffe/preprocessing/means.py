@@ -55,6 +55,11 @@ def given_mean(mean: Numbers | FilePath) -> Mean:
 def layers_mean(layer: DataLayer, channels: int) -> Mean:
     settings = layer.message.transform_param
     if not settings.mean_file:
+        if len(settings.mean_value) not in (0, 1, channels):
+            raise ShapeError(
+                f"{layer.place} has {len(settings.mean_value)} mean values, but the input has "
+                f"{channels} channel(s); give --mean or mean="
+            )
         return Mean(np.array(settings.mean_value or [0], np.float32))
     if settings.mean_value:
         raise DefinitionError(f"{layer.place}: give mean_file or mean_value, not both")
