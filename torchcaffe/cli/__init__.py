@@ -22,6 +22,9 @@ _COMMANDS = {
     "time": (".time", "time each layer of a model"),
     "device_query": (".device_query", "describe GPUs"),
     "convert_imageset": (".convert_imageset", "store listed images in an LMDB or LevelDB"),
+    "convert_annoset": (".convert_annoset", "store listed images with their boxes, for SSD"),
+    "create_label_map": (".create_label_map", "write SSD's label map from a list of classes"),
+    "get_image_size": (".get_image_size", "list the sizes of images, for scoring a detector"),
     "compute_image_mean": (".compute_image_mean", "average the images of a database"),
     "extract_features": (".extract_features", "store a net's blobs for its data in databases"),
     "inspect": (".inspect", "list a net's layers, shapes, parameters and FLOPs, and its problems"),
@@ -35,7 +38,13 @@ _COMMANDS = {
 }
 _COMPUTING = ("train", "test", "time", "extract_features", "predict")
 # Caffe's other programs that take gflags, and so glog's.
-_TOOLS = ("convert_imageset", "compute_image_mean")
+_TOOLS = (
+    "convert_imageset",
+    "convert_annoset",
+    "create_label_map",
+    "get_image_size",
+    "compute_image_mean",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,25 +1,23 @@
-"""The progress bar of `train`."""
+"""Progress bars. They show below the log, on a terminal only."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
 
 from ..solvers import Solver
 
+_Item = TypeVar("_Item")
 
-@contextmanager
-def progress_bar(solver: Solver) -> Iterator[None]:
-    """Below the log, on a terminal only. On a GPU, the loss is the one last displayed."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    bar = progress.Progress(
+
+def _bar(*columns: progress.ProgressColumn) -> progress.Progress:
+    return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TextColumn("loss {task.fields[loss]}"),
+        *columns,
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
         console=Console(file=sys.stderr, soft_wrap=True, highlight=False),
@@ -27,6 +25,25 @@ def progress_bar(solver: Solver) -> Iterator[None]:
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     )
+
+
+@contextmanager
+def counted(items: Iterable[_Item], total: int) -> Iterator[Iterable[_Item]]:
+    """Give the items, with a bar that follows them."""
+    if not sys.stderr.isatty():
+        yield items
+        return
+    with _bar() as bar:
+        yield bar.track(items, total)
+
+
+@contextmanager
+def progress_bar(solver: Solver) -> Iterator[None]:
+    """For `train`. On a GPU, the loss is the one last displayed."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    bar = _bar(progress.TextColumn("loss {task.fields[loss]}"))
     task = bar.add_task("", total=solver.param.max_iter, loss="-")
 
     def start() -> None:

@@ -19,7 +19,7 @@ from ..errors import UsageError
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_MOST_DECODERS = 8
+_MOST_WORKERS = 16  # by default; more would mostly wait for Python's lock
 _SECONDS_BEFORE_FORK = 30
 
 
@@ -125,8 +125,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume_in_child)
 
 
-def in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """A `map` on several threads. OpenCV decodes without Python's lock."""
+def default_workers() -> int:
+    """One for each processor that this process may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(_MOST_WORKERS, usable or 1)
+
+
+def in_parallel(
+    function: Callable[[_Item], _Result], items: Sequence[_Item], workers: int | None = None
+) -> list[_Result]:
+    """A `map` on several threads. OpenCV and NumPy work without Python's lock."""
+    count = min(workers or default_workers(), len(items))
+    if count <= 1:
+        return list(map(function, items))
     waiting = deque(enumerate(items))
     results: dict[int, _Result] = {}
     errors: dict[int, Exception] = {}
@@ -142,7 +153,6 @@ def in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item]) ->
             except Exception as error:
                 errors[index] = error
 
-    count = min(_MOST_DECODERS, os.cpu_count() or 1, len(items))
     threads = [_start(work, "torchcaffe-decode") for _ in range(count - 1)]
     work()
     for thread in filter(None, threads):

@@ -48,6 +48,15 @@ class Database:
             if start is None:
                 return
 
+    def endless_records(self) -> Iterator[Record]:
+        """One pass after another."""
+        while True:
+            records = self.records()
+            if (first := next(records, None)) is None:
+                raise FormatError(f"{self.name}: this database is empty; make it again")
+            yield first
+            yield from records
+
     def keys(self) -> list[bytes]:
         with self._reading() as store:
             keys = store.keys()

@@ -52,6 +52,22 @@ def resize_image(pixels: Array, height: int, width: int) -> Array:
     return np.atleast_3d(resized).transpose(2, 0, 1)
 
 
+def bound_image(pixels: Array, least: int, most: int) -> Array:
+    """Enlarge the short side to `least`, but keep the long one within `most`. 0 is no bound."""
+    short, long = map(np.float32, sorted(pixels.shape[1:]))
+    factor = np.float32(least) / short if short < least else np.float32(1)
+    if 0 < most < int(factor * long):
+        factor = np.float32(most) / long
+    if factor == 1:
+        return pixels
+    if round(float(factor) * float(short)) < 1:
+        raise FormatError(f"it is too narrow to be shrunk to {most} pixels")
+    cv2, zoom = require("cv2", "images"), float(factor)
+    return np.atleast_3d(cv2.resize(_interleaved(pixels), None, fx=zoom, fy=zoom)).transpose(
+        2, 0, 1
+    )
+
+
 def encode_image(pixels: Array, extension: str) -> bytes:
     cv2 = require("cv2", "images")
     if not cv2.haveImageWriter(f".{extension}"):
@@ -59,6 +75,16 @@ def encode_image(pixels: Array, extension: str) -> bytes:
             f"images cannot be encoded as {extension!r}; set encode_type to png or jpg"
         )
     return cv2.imencode(f".{extension}", _interleaved(pixels))[1].tobytes()
+
+
+def is_turned(content: bytes) -> bool:
+    """Whether an EXIF tag turns a JPEG. OpenCV heeds that unless it keeps the image's channels."""
+    if not (content.startswith(_JPEG_START) and b"Exif\0" in content[: 2**16]):
+        return False
+    cv2, data = require("cv2", "images"), np.frombuffer(content, np.uint8)
+    small = cv2.IMREAD_REDUCED_GRAYSCALE_8
+    unturned = cv2.imdecode(data, small | cv2.IMREAD_IGNORE_ORIENTATION)
+    return not np.array_equal(cv2.imdecode(data, small), unturned)
 
 
 def _is_cut_off_jpeg(content: bytes) -> bool:

@@ -11,10 +11,12 @@ from .hdf5_layers import HDF5Data
 from .hdf5_output import HDF5Output
 from .memory_layer import MemoryData
 from .record_layers import Data, ImageData
+from .ssd.layer import AnnotatedData
 from .window_layer import WindowData
 
 FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
-    kind.__name__: kind for kind in (Data, HDF5Data, ImageData, MemoryData, WindowData)
+    kind.__name__: kind
+    for kind in (AnnotatedData, Data, HDF5Data, ImageData, MemoryData, WindowData)
 }
 
 

@@ -1,90 +1,103 @@
 """Data and ImageData: labelled images, through the transformer."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import chain, count, islice
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from ..core.arrays import Array
 from ..errors import DefinitionError, FormatError, ShapeError
-from ..formats.schema import Message, enum_name
-from .background import in_parallel
-from .databases import open_database
-from .datum import is_encoded, read_record, record_name
-from .feed import Batches, Feed, Reader, retried
+from ..formats.schema import Message, enum_name, optional
+from .databases import Database, open_database
+from .datum import datum_pixels, named, parse_datum, record_name
+from .feed import Reader
+from .float_labels import float_label, has_no_classes
 from .image_list import Entry, ImageList
 from .images import read_image
+from .item_feed import ItemFeed
 from .shuffling import shuffled
+from .ssd.retouching import RETOUCHING_FIELDS, Retouching
 from .store import Record
 from .transform import Transformer
+from .upload import Top
 
 _Item = TypeVar("_Item")
+_Sample = tuple[Array, int | list[float]]
 
 
-class _LabelledImages(Feed, Generic[_Item]):
+class _LabelledImages(ItemFeed[_Item, _Sample]):
     top_count = (1, 2)
+    fork_transform_fields = RETOUCHING_FIELDS
 
     def __init__(self, spec: Message, reader: Reader, batch_size: int) -> None:
         super().__init__(spec, reader, batch_size)
         self._transformer = Transformer(spec.transform_param, self.training)
-        self._top_count, self._decodes = len(spec.top), True
+        self._retouching = Retouching(spec.transform_param)
+        self._top_count = len(spec.top)
         reader.inputs.append(self._transformer.mean_file)
 
-    def _read(self, item: _Item) -> tuple[Array, int]:
-        raise NotImplementedError
+    def _take_shapes(self, first: _Item, is_encoded: bool) -> None:
+        self.reads_in_parallel = is_encoded
+        self._transformer.mirrors_mean = not (is_encoded and self._retouching.is_asked_for)
+        image, label = self.read(first, 0)
+        with named(self.name(first)):
+            shape = self._transformer.output_shape(image.shape)
+        label_axes = (len(label), 1, 1) if isinstance(label, list) else ()
+        self._label_shape = (self.batch_size, *label_axes)
+        self.shapes = [(self.batch_size, *shape), self._label_shape][: self._top_count]
 
-    def _name(self, item: _Item) -> str:
-        raise NotImplementedError
+    def _retouched(self, image: Array, is_encoded: bool, seed: int) -> Array:
+        if not self._retouching.is_asked_for:
+            return image
+        return self._retouching(image, is_encoded, np.random.default_rng(seed))
 
-    def _start(self, items: Iterator[_Item]) -> _Item:
-        """Take the shapes from the first of an endless series, without consuming it."""
-        first = next(items)
-        self._items = chain([first], items)
-        try:
-            shape = self._transformer.output_shape(self._read(first)[0].shape)
-        except ShapeError as error:
-            raise ShapeError(f"{self._name(first)}: {error}") from None
-        self.shapes = [(self.batch_size, *shape), (self.batch_size,)][: self._top_count]
-        return first
+    def collate(self, items: Sequence[_Item], samples: Sequence[_Sample]) -> Sequence[Top]:
+        images, labels = zip(*samples, strict=True)
+        batch, _ = self.transformed(self._transformer, items, images)
+        return batch, np.array(labels, np.float32).reshape(self._label_shape)
 
-    def batches(self) -> Batches:
-        for items in self.in_batches(self._items):
-            yield (yield from retried(partial(self._batch, items)))
 
-    def _batch(self, items: list[_Item]) -> Sequence[Array]:
-        read = in_parallel(self._read, items) if self._decodes else map(self._read, items)
-        images, labels = zip(*read, strict=True)
-        batch = self._transformer(images, lambda index: self._name(items[index]), self.own_rng)
-        return batch, np.array(labels, np.float32)
+def database_of(spec: Message, reader: Reader) -> Database:
+    """The one that a layer's `data_param` names."""
+    settings = spec.data_param
+    if not settings.source:
+        raise DefinitionError("give the database's folder as data_param's source")
+    database = open_database(settings.source, enum_name(settings, "backend"))
+    reader.inputs.extend(database.folder.iterdir())
+    return database
 
 
 class Data(_LabelledImages[Record]):
     """An LMDB or LevelDB in key order, wrapping round in mid-batch."""
 
     def __init__(self, spec: Message, reader: Reader) -> None:
-        settings = spec.data_param
-        super().__init__(spec, reader, settings.batch_size)
-        if not settings.source:
-            raise DefinitionError("give the database's folder as data_param's source")
-        self._database = open_database(settings.source, enum_name(settings, "backend"))
-        self._decodes = is_encoded(self._start(self._records()))
-        reader.inputs.extend(self._database.folder.iterdir())
+        super().__init__(spec, reader, spec.data_param.batch_size)
+        self._database = database_of(spec, reader)
+        first = self.start(self._database.endless_records())
+        with named(self.name(first)):
+            datum = parse_datum(first[1])
+        floats = optional(spec.data_param, "float_labels")
+        self._labels_are_chosen = floats is not None
+        if floats is None:
+            floats = datum.data and datum.float_data and has_no_classes(self._database.records())
+        self._label_length = len(datum.float_data) if floats and len(spec.top) > 1 else None
+        self._take_shapes(first, datum.encoded)
 
-    def _records(self) -> Iterator[Record]:
-        while True:
-            records = self._database.records()
-            if (first := next(records, None)) is None:
-                raise FormatError(f"{self._database.name}: this database is empty; make it again")
-            yield first
-            yield from records
-
-    def _read(self, item: Record) -> tuple[Array, int]:
-        return read_record(self._database, item, self._transformer.color)
-
-    def _name(self, item: Record) -> str:
+    def name(self, item: Record) -> str:
         return record_name(self._database, item)
+
+    def read(self, item: Record, seed: int) -> _Sample:
+        try:  # `named` would take as long as reading a small record
+            datum = parse_datum(item[1])
+            image = self._retouched(
+                datum_pixels(datum, self._transformer.color), datum.encoded, seed
+            )
+            if self._label_length is None:
+                return image, datum.label
+            return image, float_label(datum, self._label_length, self._labels_are_chosen)
+        except (FormatError, ShapeError) as error:
+            raise type(error)(f"{self.name(item)}: {error}") from None
 
 
 class ImageData(_LabelledImages[Entry]):
@@ -107,11 +120,13 @@ class ImageData(_LabelledImages[Entry]):
             shuffled(len(images), self.order_rng) if settings.shuffle else range(len(images))
             for _ in count()
         )
-        self._start(images.entries(islice(order, skipped, None)))
+        self._take_shapes(self.start(images.entries(islice(order, skipped, None))), is_encoded=True)
         reader.inputs.append(settings.source)
 
-    def _read(self, item: Entry) -> tuple[Array, int]:
-        return read_image(self._name(item), self._color, self._size), item.label
-
-    def _name(self, item: Entry) -> str:
+    def name(self, item: Entry) -> str:
         return self._root + item.path  # a plain prefix
+
+    def read(self, item: Entry, seed: int) -> _Sample:
+        image = read_image(self.name(item), self._color, self._size)
+        with named(self.name(item)):
+            return self._retouched(image, True, seed), item.label

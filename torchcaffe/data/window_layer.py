@@ -47,7 +47,7 @@ class WindowData(Feed):
         settings = spec.window_data_param
         super().__init__(spec, reader, settings.batch_size)
         self._transformer = Transformer(spec.transform_param, self.training)
-        self._crop, self._context = self._transformer.crop, settings.context_pad
+        self._crop, self._context = spec.transform_param.crop_size, settings.context_pad
         if self._crop <= 2 * self._context:
             raise DefinitionError("give transform_param a crop_size above twice the context_pad")
         if not 0 <= settings.fg_fraction <= 1:
@@ -87,7 +87,9 @@ class WindowData(Feed):
             for row in self.own_rng.choice(pool, count).tolist()
         ]
         flips = self.own_rng.integers(1 + self._transformer.mirror, size=len(windows)).tolist()
-        batch = np.stack(in_parallel(self._warp, list(zip(windows, flips, strict=True))))
+        batch = np.stack(
+            in_parallel(self._warp, list(zip(windows, flips, strict=True)), self.workers)
+        )
         return batch, np.array([window.label for window in windows], np.float32)
 
     def _warp(self, drawn: tuple[_Window, bool]) -> Array:
