@@ -57,6 +57,11 @@ class Memory:
         """Whether its values are zeros that nobody has written out."""
         return self._awaits_zeros or not self.allocated
 
+    @property
+    def has_negative_zeros(self) -> bool:
+        """Whether `stored` may give -0 where `read` gives 0."""
+        return self._has_negative_zeros
+
     def pin(self, shape: Shape) -> Tensor:
         """A new live, writable view."""
         self._will_change()
@@ -124,9 +129,12 @@ class Memory:
 
     def read(self, shape: Shape) -> Tensor:
         """The values, not to be written."""
-        values = self.stored(shape)
-        values = values if values.dtype == self.dtype else values.to(self.dtype)
-        return values + 0 if self._has_negative_zeros else values
+        values = self.operand(shape)
+        return values if values.dtype == self.dtype else values.to(self.dtype)
+
+    def operand(self, shape: Shape) -> Tensor:
+        """The values, perhaps in a narrower type."""
+        return self.stored(shape) + 0 if self._has_negative_zeros else self.stored(shape)
 
     def stored(self, shape: Shape) -> Tensor:
         """The values as they were given to `write`, not to be written unless they were `spare`."""
@@ -182,6 +190,10 @@ class Memory:
             self.spare = self._has_negative_zeros = False
         else:
             self.write(recipe())
+
+    def defers(self, recipe: object) -> bool:
+        """Whether that recipe still stands for the values, which nobody has written since."""
+        return self._recipe is not None and self._recipe is recipe
 
 
 @dataclass

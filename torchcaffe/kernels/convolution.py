@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.precision import NARROW_TYPES, is_tf32_allowed
 from ..core.shapes import Shape, count
 from . import onednn
-from .modes import is_eager_on_cpu
+from .modes import is_eager_on_cpu, is_eager_on_gpu, is_on_gpu
 from .onednn import Kernel
 
 # In channels_last, each call lays the weights out anew. That pays unless they dwarf the input.
@@ -62,7 +62,10 @@ def convolve_without_tf32(x: Tensor, weight: Tensor, bias: Tensor | None, how: S
 
 
 def quickest(x: Tensor, weight: Tensor, how: Sliding) -> Kernel | None:
-    """A kernel of the bottom, the weight and any bias, for the CPU at these shapes."""
+    """A kernel of the bottom, the weight and any bias, for these shapes and this device."""
+    if _suits_tensor_cores(x):
+        last = torch.channels_last
+        return lambda _, x, weight, bias=None: convolve(_laid_out(x, last), weight, bias, how)
     if not x.is_cpu or x.dim() != 4 or x.dtype != weight.dtype:
         return None
     stride, pad, dilation, groups, transposed = how
@@ -93,6 +96,11 @@ def with_fixed_weights(x: Tensor, weight: Tensor, bias: Tensor, how: Sliding) ->
         rows = weight.flatten(1)
         return lambda _, x, *unused: bias.addmv(rows, x.flatten()).view(1, -1, 1, 1)
     return lambda _, x, *unused: _by_im2col(x, weight, size, bias, stride, pad)
+
+
+def _suits_tensor_cores(x: Tensor) -> bool:
+    """They work with the channels last, and cuDNN would transpose any other layout on each call."""
+    return x.dim() == 4 and x.dtype in NARROW_TYPES and is_on_gpu(x)
 
 
 def _is_small(x: Tensor, weight: Tensor, how: Sliding) -> bool:
@@ -136,6 +144,8 @@ def gradients(
     stride, pad, dilation, groups, transposed = how
     if x.dim() == 4 and is_eager_on_cpu(g):
         x = _laid_out(x, _best_layout(x, weight))
+    elif is_eager_on_gpu(g) and _suits_tensor_cores(x):
+        x = _laid_out(x, torch.channels_last)
     elif x.is_cpu and torch.is_grad_enabled():
         # A second derivative swaps stride and dilation, and so could meet the fault below.
         g, x, weight = g.contiguous(), x.contiguous(), weight.contiguous()

@@ -54,6 +54,17 @@ def is_eager_on_cpu(x: Tensor) -> bool:
     return can_read(x) and not (torch.is_grad_enabled() or is_observed())
 
 
+def is_on_gpu(x: Tensor) -> bool:
+    """On CUDA, or on the meta device, which stands for that where kernels are counted."""
+    return x.is_cuda or x.is_meta
+
+
+def is_eager_on_gpu(x: Tensor) -> bool:
+    """Whether any of the usual operators may serve there, also one that has no gradient."""
+    is_recorded = is_tracing() or is_transforming() or torch.is_grad_enabled()
+    return not is_recorded and is_on_gpu(x) and is_plain(x)
+
+
 def is_batching() -> bool:
     """Under torch.func.vmap."""
     return bool(_transforms(torch._C._functorch.TransformType.Vmap))

@@ -25,7 +25,7 @@ def batch_gradients(
 ) -> Sequence[Any]:
     """The diffs of the bottom, the scale and the bias, under the batch's own statistics."""
     if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or is_transforming()):
-        return _differentiable_gradients(g, x, mean, inverse_std, scale)
+        return differentiable_gradients(g, x, mean, inverse_std, scale)
     # Given channels_last and an axis of size 1, torch's kernel mixes the layouts up, silently.
     last = is_eager_on_cpu(g) and g.dim() == 4 and 1 not in g.shape and x.stride(1) == 1
     layout = torch.channels_last if last else torch.contiguous_format
@@ -35,7 +35,7 @@ def batch_gradients(
     )
 
 
-def _differentiable_gradients(
+def differentiable_gradients(
     g: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor, scale: Tensor | None
 ) -> Sequence[Tensor]:
     """Torch's kernel has no derivative by the statistics that it is given."""

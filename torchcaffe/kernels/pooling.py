@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.shapes import Shape
-from .modes import is_eager_on_cpu
+from .modes import is_eager_on_cpu, is_eager_on_gpu
 from .onednn import Kernel
 
 FEW_VALUES = 2**11
@@ -28,6 +28,21 @@ def cleaned_maxima(window: NativeWindow, lowest: float) -> Kernel:
     """For a small bottom, where a pass over it costs less than a look at the top."""
     settings = _arguments(window)
     return lambda _, x: torch.max_pool2d(x.nan_to_num(lowest, torch.inf, lowest), *settings)
+
+
+def cleaned_maxima_and_indices(
+    window: NativeWindow, lowest: float, save: Callable[..., None]
+) -> Kernel:
+    """For a GPU, where a look at the top would wait. The indices keep the bottom's layout."""
+    settings = _arguments(window)
+
+    def pool(ctx: object, x: Tensor) -> Tensor:
+        cleaned = x.nan_to_num(lowest, torch.inf, lowest)
+        y, index = torch.ops.aten.max_pool2d_with_indices.default(cleaned, *settings)
+        save(ctx, index.masked_fill_(y == lowest, -1))
+        return y
+
+    return pool
 
 
 def hopeful_maxima(
@@ -56,7 +71,12 @@ def hopeful_maxima(
 
 def max_gradient(g: Tensor, index: Tensor, window: NativeWindow, shape: Shape) -> Tensor | None:
     """The bottom's diff, where torch's kernel can give it."""
-    if not (is_eager_on_cpu(g) and g.numel() and int(index.amin()) >= 0):
+    if not g.numel():
+        return None
+    # On CUDA each cell looks for the windows that chose it, so an index of -1 does no harm.
+    if is_eager_on_gpu(g):
+        index = index.contiguous(memory_format=_layout_after(index))
+    elif not (is_eager_on_cpu(g) and int(index.amin()) >= 0):
         return None
     x = laid_out_like(index, shape, g.dtype)
     settings = _arguments(window)
@@ -65,6 +85,12 @@ def max_gradient(g: Tensor, index: Tensor, window: NativeWindow, shape: Shape) -
 
 def laid_out_like(top: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A stand-in for the bottom, from which torch's backward kernels take shape and layout."""
-    last = is_eager_on_cpu(top) and (top.stride(1) == 1 or top.shape[2:] == (1, 1))
-    layout = torch.channels_last if last else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device=top.device, memory_format=layout)
+    return torch.empty(shape, dtype=dtype, device=top.device, memory_format=_layout_after(top))
+
+
+def _layout_after(top: Tensor) -> torch.memory_format:
+    if is_eager_on_cpu(top):
+        last = top.stride(1) == 1 or top.shape[2:] == (1, 1)
+    else:
+        last = is_eager_on_gpu(top) and top.stride(1) == 1 and not top.is_contiguous()
+    return torch.channels_last if last else torch.contiguous_format

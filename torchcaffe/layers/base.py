@@ -43,6 +43,14 @@ class Product(NamedTuple):
     transposed: bool  # the weight's axis 0 is the bottom's, not the top's
 
 
+class Normaliser(NamedTuple):
+    """Caffe's BatchNorm, with its three sums, in one mode."""
+
+    eps: float
+    fraction: float  # by which the sums fade
+    uses_stored: bool
+
+
 class Placement(NamedTuple):
     """Along one axis, the middle of a top's cell p lies at `step * p + start` in the bottom."""
 
@@ -103,6 +111,7 @@ class Layer:
     reads_values = True  # else its tops depend on the bottoms' shapes alone
     only_moves_values = False  # each value of a top is one of a bottom's, chosen by position
     keeps_positions = False  # each cell of a top's map lies where it did in the first bottom
+    passes_zeros = False  # a bottom's -0 at most makes a top's 0 a -0; it makes none itself
     trusts_finite = False  # it is quicker under `ctx.finite`
 
     def __init_subclass__(cls) -> None:
@@ -175,6 +184,14 @@ class Layer:
 
     def as_rectifier(self) -> Rectifier | None:
         return None
+
+    def as_normaliser(self, training: bool) -> Normaliser | None:
+        """Its settings in that mode, if it is Caffe's BatchNorm."""
+        return None
+
+    def scales_channels(self) -> bool:
+        """Whether its parameters are a factor for each channel, and perhaps an offset for each."""
+        return False
 
     def adds_two_bottoms(self) -> bool:
         return False
@@ -249,7 +266,7 @@ _PROMISES = (
         "adds_two_bottoms",
         "top_bound",
     ),
-    *("keeps_positions", "placements"),
+    *("keeps_positions", "placements", "passes_zeros", "as_normaliser", "scales_channels"),
     *("keeps_signs", "reads_signs", "survives_own_overwrite"),
 )
 

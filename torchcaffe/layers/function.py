@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.precision import exact
+from ..core.precision import exact, is_tf32_allowed
 from ..errors import CaffeError, UsageError, warn
 from ..kernels.modes import forward_mode_depth, runs_while_tracing, uncompiled
 from . import derivatives
@@ -69,6 +69,9 @@ class LayerFunction(torch.autograd.Function):
             shapes = [tuple(x.shape) for x in tensors[: len(call.prepared.shapes)]]
             call = replace(call, prepared=Prepared(*call.prepared[:2], shapes, None))
         results, ctx = _forward(call, tensors)
+        for position in call.prepared.situation.leeway.spare:
+            if results[0] is tensors[position]:
+                tape.mark_dirty(results[0])
         _record(tape, call, tensors, results, ctx.private, ctx.private_is_constant, False)
         return results
 
@@ -135,10 +138,15 @@ def _forward(call: Call, tensors: Sequence[Tensor]) -> tuple[tuple[Tensor, ...],
     inputs = tensors[:input_count]
     given, ctx = call.prepared.forward(inputs, tensors[input_count:])
     # Autograd forbids later in-place operations on an input or a view that we return.
-    tops = [top.clone() if any(top is x for x in inputs) else top.detach() for top in given]
+    tops = [top.detach() if all(top is not x for x in inputs) else _own(top, ctx) for top in given]
     blobs = _blobs_read(call, inputs, tops) if call.late else ()
     probes = [blobs[i].new_zeros(()).expand_as(blobs[i]) for i in call.late]
     return (*tops, *probes, *ctx.new_state), ctx
+
+
+def _own(bottom: Tensor, ctx: Context) -> Tensor:
+    """A bottom that came back as a top. With spare ones, a kernel has overwritten it."""
+    return bottom if ctx.spare else bottom.clone()
 
 
 def _blobs_read(call: Call, inputs: Sequence[Tensor], tops: Sequence[Tensor]) -> list[Tensor]:
@@ -172,6 +180,7 @@ def _record(
         versioned = [transformable or (i < len(needs) and needs[i]) for i in range(len(tensors))]
         sources = [x if kept else x.data for x, kept in zip(tensors, versioned, strict=True)]
     tape.call, tape.recomputes, tape.counts = call, varies, (len(blobs), len(private))
+    tape.tf32 = is_tf32_allowed()
     tape.tensor_count, tape.result_count = len(tensors), len(results)
     tape.top_forms = [(tuple(top.shape), top.dtype) for top in tops]
     tape.save_for_backward(*blobs, *private, *sources)
@@ -227,7 +236,7 @@ def _backward(
         diffs = call.prepared.backward(ctx, top_diffs)
     else:
         try:
-            with exact(given[0].device):
+            with exact(given[0].device, tape.tf32):
                 if again:
                     diffs = derivatives.differentiable_backward(
                         call.prepared, ctx, top_diffs, sources, call.label, _obstacle(call)

@@ -1,6 +1,6 @@
 """Runs one layer on a net's blobs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..layers import Context, Source
 from ..layers.calling import Caller, Prepared, Situation
 from ..layers.context import Leeway
 from ..layers.helpers import as_tuple
+from ..layers.zeros import is_plain_relu, zero_rule
 from .passes import Backward, Forward
 
 
@@ -55,6 +56,9 @@ class NetLayer:
         self._settled: list[Shape] | None = None  # of the inputs and tops, after the last reshape
         self._wired = [*self._inputs, *tops]
         self._computes = False
+        self._has_statistics = not all(spec.learned for spec in node.param_specs)
+        self._zero_rule, self._is_relu = zero_rule(self._layer), is_plain_relu(self._layer)
+        self._on_cpu = all(blob.device.type == "cpu" for blob in self._wired)
         self._prepared_for: object = None
         self._last_call: Context | None = None
         self._last_top_shapes = self._top_shapes
@@ -86,11 +90,11 @@ class NetLayer:
         full, bottoms = self._wired[0].dtype, inputs[: len(self.bottoms)]
         widest = reduce(torch.promote_types, [x.dtype for x in bottoms] or [full])
         wanted = {"narrow": self._narrow, "any": widest, "full": full}[self._layer.mixed_precision]
-        has_statistics = not all(spec.learned for spec in self.node.param_specs)
-        return (full, wanted) if has_statistics else (wanted, None)
+        return (full, wanted) if self._has_statistics else (wanted, None)
 
     def _operands(self, memories: list[Memory], shapes: Sequence[Shape]) -> list[Tensor]:
-        return self._cast(list(map(Memory.stored, memories, shapes)))
+        read = Memory.operand if self._zero_rule == "tells" else Memory.stored
+        return self._cast(list(map(read, memories, shapes)))
 
     def _cast(self, tensors: list[Tensor]) -> list[Tensor]:
         return [x.to(self._work_type) for x in tensors] if self._work_type else tensors
@@ -207,16 +211,20 @@ class NetLayer:
 
     def _compute(self, run: Forward) -> None:
         layer, shapes = self._layer, self._shapes
+        if self._has_statistics:  # which an earlier layer may share
+            run.tally.flush()
         spare = (0,) if self._may_overwrite and self.bottoms[0].data_memory.spare else ()
-        inputs = [blob.data_memory.stored(shapes[i]) for i, blob in enumerate(self._inputs)]
+        read, negative_zeros = self._reading()
+        inputs = [read(blob.data_memory, shapes[i]) for i, blob in enumerate(self._inputs)]
         top_type = None
         if self._narrow:
             self._work_type, top_type = self._working_types(inputs)
             inputs = self._cast(inputs)
             self._cast_params = inputs[len(self.bottoms) :] if run.backward_follows else None
-        prepared, tuned = self._prepared, not is_observed()
+        prepared, tuned = self._prepared, not (self._on_cpu and is_observed())
         if prepared is None or self._prepared_for != (spare, tuned, self._work_type):
-            situation = Situation(self._training, self._needs, Leeway(spare), tuned)
+            leeway = Leeway(spare, any_zero=self._is_relu)
+            situation = Situation(self._training, self._needs, leeway, tuned)
             self._prepared = prepared = self._caller.prepared(inputs, situation)
             self._prepared_for = spare, tuned, self._work_type
         results, ctx = prepared.forward(inputs, self._state)
@@ -228,14 +236,27 @@ class NetLayer:
         if top_type:
             results = tuple(result.to(top_type) for result in results)
         if ctx.new_state:
-            self._state = layer.keep_state([blob.data for blob in self.blobs], ctx.new_state)
+            params = [blob.data_memory.writable(blob.shape) for blob in self.blobs]
+            self._state = layer.keep_state(params, ctx.new_state)
         if layer.shapes_depend_on_values:
             for top, result in zip(self.tops, results, strict=True):
                 top.reshape(result.shape)
             self._last_top_shapes = [top.shape for top in self.tops]
+        negative_zeros = negative_zeros or (self._is_relu and tuned)
         for index, top in enumerate(self.tops):
-            top.data_memory.write(results[index], layer.makes_new_top)
+            top.data_memory.write(results[index], layer.makes_new_top, negative_zeros)
         self._last_call = ctx
+
+    def _reading(self) -> tuple[Callable[[Memory, Shape], Tensor], bool]:
+        """How to read the inputs, and whether a -0 that stands for 0 may then reach the tops."""
+        rule = self._zero_rule
+        if rule == "tells":
+            return Memory.operand, False
+        if rule == "forgets":
+            return Memory.stored, False
+        marks = [blob.data_memory.has_negative_zeros for blob in self.bottoms]
+        passes = any(marks) if rule == "adds" else bool(marks) and all(marks)
+        return Memory.stored if passes else Memory.operand, passes
 
     def backward(self, run: Backward) -> None:
         for index in self._layer.refused_bottoms:
@@ -263,11 +284,14 @@ class NetLayer:
         """The diffs of its tops that hold a loss weight, to be written."""
         return [self.tops[i].diff_memory.writable(self.tops[i].shape) for i in self._weighted]
 
+    def _check_unchanged(self) -> None:
+        now, then = [blob.shape for blob in self._wired], [*self._shapes, *self._last_top_shapes]
+        if now != then and list(map(count, now)) != list(map(count, then)):
+            raise UsageError("its blobs were reshaped after forward; run forward again first")
+
     def _differentiate(self, run: Backward) -> Sequence[Tensor | None]:
         layer, shapes, top_shapes = self._layer, self._shapes, self._last_top_shapes
-        now = [blob.count() for blob in (*self._inputs, *self.tops)]
-        if now != [count(shape) for shape in (*shapes, *top_shapes)]:
-            raise UsageError("its blobs were reshaped after forward; run forward again first")
+        self._check_unchanged()
         if top_shapes and not any(map(count, top_shapes)):
             return [torch.zeros_like(blob.data) for blob in self._inputs]
         prepared = Prepared(layer, Situation(self._training, self._needs), shapes, None)
@@ -307,7 +331,7 @@ def _loss_term(top: Blob) -> Tensor:
 
 
 def _storages(memories: list[Memory], tensors: Sequence[Tensor]) -> set[object]:
-    """The storage of those tensors that are views of pinned memory, and so will be written again."""
+    """The storage of those tensors that view pinned memory, and so will be written again."""
     pairs = zip(memories, tensors, strict=False)
     return {tensor.untyped_storage() for memory, tensor in pairs if memory.pinned}
 

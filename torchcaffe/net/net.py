@@ -19,6 +19,7 @@ from ..core.precision import PRECISIONS, Precision, chosen_precision, exact
 from ..core.shapes import Shape, count
 from ..data.feed import Feed, Reader
 from ..data.hdf5_layers import hdf5_inputs
+from ..data.hdf5_output import HDF5Output
 from ..data.memory_layer import MemoryData
 from ..data.opening import open_layer
 from ..errors import (
@@ -39,10 +40,12 @@ from ..graph.early_blobs import EarlyBlobs
 from ..graph.reports import check_graph
 from ..graph.weights import WeightsLike, stored_values
 from ..layers import Layer
+from ..layers.normalising import Tally
 from ..layers.stock.python import PythonLayer, python_layer
 from . import debug_info, param_diffs
 from .layer import NetLayer
 from .loss_scale import scaled_loss_weights
+from .normalising import NormLayer, ScaleLayer, is_normaliser, is_scale_of
 from .param_diffs import ParamDiffs, ReadyCallback
 from .parameters import Parameters
 from .passes import Backward, Forward
@@ -168,8 +171,11 @@ class Net(FixedAttributes):
         for node, plan in plan_backward(graph).items():
             params = self._parameters.of_node[node]
             bottoms, tops = [blobs[b] for b in node.bottoms], [blobs[top] for top in node.tops]
-            kind = PythonNetLayer if isinstance(node.layer, PythonLayer) else NetLayer
-            layers.append(kind(node, plan, graph.state.training, bottoms, tops, params))
+            before = layers[-1] if layers else None
+            layer = _kind_of(node, before)(node, plan, graph.state.training, bottoms, tops, params)
+            if isinstance(layer, ScaleLayer) and isinstance(before, NormLayer):
+                layer.join(before, len(layers))
+            layers.append(layer)
         self.layers = FixedList(layers)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -261,9 +267,10 @@ class Net(FixedAttributes):
     @property
     def is_capturable(self) -> bool:
         """Whether `forward_backward(fed=True)` launches the same kernels each time, and no more."""
-        layers = (node.layer for node in self.graph.nodes)
-        varies = any(layer.shapes_depend_on_values or layer.carries_state for layer in layers)
-        return self._is_left_alone() and not varies
+        return self._is_left_alone() and not any(
+            layer.shapes_depend_on_values or layer.carries_state or isinstance(layer, HDF5Output)
+            for layer in (node.layer for node in self.graph.nodes)
+        )
 
     def replay_key(self) -> object:
         """Call it before each replay of captured passes, which fit only while it stays equal."""
@@ -326,23 +333,25 @@ class Net(FixedAttributes):
     def _run_forward(
         self, first: int, last: int, fed: bool = False, backward_follows: bool = False
     ) -> None:
-        terms, before, after = self._loss_terms, self._before_forward, self._after_forward
-        terms.clear()
+        self._loss_terms.clear()
         self._pass_count += 1
-        run = Forward(fed, backward_follows)
+        run = Forward(last, not self._is_watched(), Tally(), fed, backward_follows)
         with torch.set_grad_enabled(False), exact(self.device, self.precision == "tf32"):
-            for index in range(first, last + 1):
-                layer = self.layers[index]
-                for callback in before:
-                    callback(index)
-                try:
-                    terms += layer.forward(run)
-                except _NAMED_ERRORS as error:
-                    self._blame(layer, error)
-                if self.debug_info:
-                    debug_info.log_forward(layer)
-                for callback in after:
-                    callback(index)
+            try:
+                for index in range(first, last + 1):
+                    layer = self.layers[index]
+                    for callback in self._before_forward:
+                        callback(index)
+                    try:
+                        self._loss_terms += layer.forward(run)
+                    except _NAMED_ERRORS as error:
+                        self._blame(layer, error)
+                    if self.debug_info:
+                        debug_info.log_forward(layer)
+                    for callback in self._after_forward:
+                        callback(index)
+            finally:
+                run.tally.flush()
 
     @torch.no_grad()
     def backward_from_to(self, first: int, last: int) -> None:
@@ -354,7 +363,8 @@ class Net(FixedAttributes):
             ParamDiffs(self.learnable_params, batched, self.on_diffs_ready),
             self.loss_scale,
         )
-        run = Backward(diffs, scale if isinstance(scale, Tensor) or scale != 1 else None)
+        is_one = not isinstance(scale, Tensor) and scale == 1
+        run = Backward(last, not self._is_watched(), diffs, None if is_one else scale)
         scaled = scaled_loss_weights(self.layers, run.loss_scale)
         with exact(self.device, self.precision == "tf32"), scaled:
             try:
@@ -523,6 +533,14 @@ class Net(FixedAttributes):
                 )
             if node.layer.shares_diff == "from reshape":
                 sharing.add(node.tops[0])
+
+
+def _kind_of(node: Node, before: NetLayer | None) -> type[NetLayer]:
+    if isinstance(node.layer, PythonLayer):
+        return PythonNetLayer
+    if is_normaliser(node):
+        return NormLayer
+    return ScaleLayer if before and is_scale_of(node, before.node) else NetLayer
 
 
 def _copy(blob: Blob, diff: bool) -> Tensor:

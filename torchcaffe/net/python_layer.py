@@ -1,9 +1,11 @@
 """Runs a Python layer directly on a net's blobs."""
 
+from torch import Tensor
+
 from ..layers.stock.python import PythonLayer
 from ..layers.stock.user_layer import UserLayer
 from .layer import NetLayer
-from .passes import Backward
+from .passes import Backward, Forward
 
 
 class PythonNetLayer(NetLayer):
@@ -18,6 +20,10 @@ class PythonNetLayer(NetLayer):
         self._layer.call("reshape")
         self._top_shapes = [top.shape for top in self.tops]
         self._shape_tops()
+
+    def forward(self, run: Forward) -> list[Tensor]:
+        run.tally.flush()  # the user's code may read any blob
+        return super().forward(run)
 
     def _produce(self) -> None:
         self._layer.call("forward")

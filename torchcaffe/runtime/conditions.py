@@ -20,6 +20,11 @@ class Conditions(NamedTuple):
     autocasting: bool = False
     narrow: torch.dtype | None = None  # the type of products, in mixed precision
 
+    @property
+    def is_eager(self) -> bool:
+        """Whether each operator runs as it is called, on ordinary tensors."""
+        return not (self.tracing or self.transforming)
+
 
 PLAIN = Conditions()  # nothing is recorded, watched or cast
 
@@ -32,7 +37,9 @@ def conditions_for(inputs: Sequence[Tensor]) -> Conditions:
         exporting = modes.is_exporting()
         recording = torch.is_grad_enabled() and not exporting
         return Conditions(recording, False, True, exporting, False, True, *casting)
-    tuned = not (transforming or modes.is_observed()) and onednn.is_enabled()
+    # Only the CPU's kernels use operators that an observer would not know.
+    on_cpu = not len(inputs) or inputs[0].is_cpu
+    tuned = not transforming and not (on_cpu and (modes.is_observed() or not onednn.is_enabled()))
     recording, hooked = torch.is_grad_enabled() or transforming, modes.has_global_hooks()
     return Conditions(recording, transforming, False, False, tuned, hooked, *casting)
 

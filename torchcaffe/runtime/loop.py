@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..layers import Layer
 from ..layers.context import Leeway
 from ..layers.helpers import as_tuple, copied
+from ..layers.normalising import Tally
 from .conditions import PLAIN, Conditions
 from .gauges import is_small, size_of
+from .normalising import run_natively
 from .overwrites import deliver, flaw_of
 from .program import Program, Step
 from .repeats import Repeat, repeat_of
@@ -33,6 +36,7 @@ class Runner:
     def __init__(self, program: Program) -> None:
         self.program = program = program.renumbered()
         self._freed = program.last_uses()
+        self._sole_readers = _sole_readers(program)
         self._blanks = [None] * (program.value_count() - len(program.inputs))
         self._no_trail = self._trail = Trail(None, [None] * len(program.steps), frozenset())
 
@@ -65,15 +69,23 @@ class Runner:
         if trail is None:
             trail = (conditions is PLAIN and self.trail_for(inputs)) or self._no_trail
         walk = None
-        for step, freed, repeat in zip(self.program.steps, self._freed, trail.repeats, strict=True):
-            if walk is not None or repeat is None or not repeat(children, values):
-                if walk is None:
-                    is_first = step is self.program.steps[0]
-                    owned = trail.owned if repeat is None else ()
-                    walk = _Walk(children, values, conditions, set(owned), sizes, is_first)
-                walk.take(step, freed)
-            if laps is not None:
-                laps.append(perf_counter())
+        steps = zip(self.program.steps, self._freed, trail.repeats, strict=True)
+        try:
+            for step, freed, repeat in steps:
+                if walk is not None or repeat is None or not repeat(children, values):
+                    if walk is None:
+                        is_first = step is self.program.steps[0]
+                        owned, readers = (
+                            set(trail.owned if repeat is None else ()),
+                            self._sole_readers,
+                        )
+                        walk = _Walk(children, values, conditions, owned, sizes, is_first, readers)
+                    walk.take(step, freed)
+                if laps is not None:
+                    laps.append(perf_counter())
+        finally:
+            if walk is not None:
+                walk.settle()
 
         if walk is None:
             return _handed_over(values, self.program.outputs, trail.owned, conditions)
@@ -104,7 +116,11 @@ class _Walk:
         owned: set[int],
         sizes: list[Tensor] | None,
         is_whole: bool,
+        sole_readers: Mapping[int, Step],
     ) -> None:
+        self._sole_readers, self._tally = sole_readers, Tally() if conditions.is_eager else None
+        self._unsaved: set[int] = set()  # the owned values that no backward will read
+        self._done: set[Step | None] = set()  # the Scales that ran with their BatchNorms
         self._children, self._values, self._conditions = children, values, conditions
         self._sizes, self._all_small = sizes, True
         self.is_whole = is_whole
@@ -126,16 +142,28 @@ class _Walk:
 
         module = self._children[step.key] if step.unit is None else step.unit
         repeat, is_new = None, False
-        if step.unit is not None or (not conditions.hooked and is_unwatched(module)):
+        tops: Sequence[Tensor]
+        if conditions.is_eager and step in self._done:
+            tops, is_new = bottoms, True
+            self._unsaved.update(step.tops)
+        elif step.unit is not None or (not conditions.hooked and is_unwatched(module)):
             assert isinstance(module, Unit)
-            finite, is_fixed = step.trusted and self._all_small, step.unit is not None
-            leeway = Leeway(self._spare(step, freed), finite, step.any_zero, is_fixed)
-            tops, prepared = module.run(bottoms, conditions, leeway, flaw)
-            is_new = module.layer.makes_new_top
+            layer, prepared = module.layer, None
+            if layer.normalises_batches and (top := self._normalise(step, module, bottoms[0])):
+                tops = top
+            else:
+                finite, is_fixed = step.trusted and self._all_small, step.unit is not None
+                spare = () if flaw else self._spare(step, freed, layer)
+                leeway = Leeway(spare, finite, step.any_zero, is_fixed)
+                tops, prepared = module.run(bottoms, conditions, leeway, flaw)
+            is_new = layer.makes_new_top
+            if conditions.recording and is_new and not _may_save_top(layer):
+                self._unsaved.update(step.tops)
             if self.owned_at_break is None and prepared is not None and self._all_small:
                 repeat = repeat_of(step, module, prepared, freed)
         else:
             assert module is not None
+            self.settle()
             given = bottoms if conditions.tracing else [x.contiguous() for x in bottoms]
             is_ours = flaw is not None and isinstance(module, Unit)
             tops = as_tuple(module(*given, flaw=flaw) if is_ours else module(*given))
@@ -162,8 +190,31 @@ class _Walk:
             if value not in self.probed:
                 values[value] = None
 
-    def _spare(self, step: Step, freed: tuple[int, ...]) -> tuple[int, ...]:
-        if self._conditions.recording or not self._conditions.tuned:
+    def settle(self) -> None:
+        """Bring the statistics of the layers so far up to date."""
+        if self._tally is not None:
+            self._tally.flush()
+
+    def _normalise(self, step: Step, unit: Unit, x: Tensor) -> tuple[Tensor] | None:
+        """A BatchNorm's top, if torch's own call gives it; or that of the Scale after it."""
+        if self._tally is not None and step.unit is None and len(step.tops) == 1:
+            reader = self._sole_readers.get(step.tops[0])
+            is_free = reader and not (reader.unit or reader.stopped or reader.overwrite)
+            follower = self._children[reader.key] if reader and is_free else None
+            if result := run_natively(unit, x, follower, self._tally, self._conditions.recording):
+                if result[1]:
+                    self._done.add(reader)
+                return result[:1]
+        self.settle()
+        return None
+
+    def _spare(self, step: Step, freed: tuple[int, ...], layer: Layer) -> tuple[int, ...]:
+        if self._conditions.recording:
+            if not (self._conditions.is_eager and _needs_no_bottoms(layer)):
+                return ()
+            unsaved, readers = self._unsaved, self._sole_readers
+            return tuple(i for i, v in enumerate(step.bottoms) if v in unsaved and v in readers)
+        if not self._conditions.tuned:
             return ()
         return tuple(
             position
@@ -176,6 +227,22 @@ class _Walk:
             self._sizes.append(size_of(x))
         elif self._all_small:
             self._all_small = not self._conditions.tracing and is_small(x)
+
+
+def _sole_readers(program: Program) -> dict[int, Step]:
+    """Of the values that no backward reads late, either."""
+    late = {value for step in program.steps if step.overwrite for value in step.overwrite.finals}
+    return {value: step for value, step in program.sole_readers().items() if value not in late}
+
+
+def _may_save_top(layer: Layer) -> bool:
+    return layer.reads_tops or layer.reads_own_overwrite
+
+
+def _needs_no_bottoms(layer: Layer) -> bool:
+    """Whether its backward does as well without them, so that it may work in place."""
+    is_rectifier = layer.as_rectifier() is not None and layer.reads_own_overwrite
+    return layer.adds_two_bottoms() or (is_rectifier and layer.survives_own_overwrite())
 
 
 def _signature(inputs: Sequence[Any]) -> object:

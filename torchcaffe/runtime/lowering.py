@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from ..graph import Graph, GraphBlob, Node
-from ..kernels.onednn import Rectifier
+from ..layers.zeros import is_plain_relu, zero_rule
 from .overwrites import LateReads, overwritten_view
 from .program import Overwrite, Program, Step
 from .unit import NetState
@@ -53,15 +53,16 @@ def lower(graph: Graph, keys: Mapping[Node, str], net_state: NetState) -> Progra
 
 
 def _with_any_zeros(steps: Mapping[object, Step], outputs: Sequence[int]) -> tuple[Step, ...]:
-    """Marks the ReLUs that need no second pass to turn -0 into 0, as only such layers read them."""
+    """Marks the ReLUs that need no second pass to turn -0 into 0, as no reader could tell."""
     telling, marked = set(outputs), []
     for node, step in reversed(list(steps.items())):
         layer = node.layer if isinstance(node, Node) else None
-        rectifies = layer is not None and layer.as_rectifier() == Rectifier()
+        rectifies = layer is not None and is_plain_relu(layer)
         marked.append(
             replace(step, any_zero=True) if rectifies and step.tops[0] not in telling else step
         )
-        if not (rectifies or (layer is not None and layer.as_product())):
+        rule = "tells" if layer is None else zero_rule(layer)
+        if rule == "tells" or (rule != "forgets" and not telling.isdisjoint(step.tops)):
             telling.update(step.bottoms)
     return tuple(reversed(marked))
 

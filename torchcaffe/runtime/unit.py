@@ -115,6 +115,10 @@ class Unit(nn.Module):
         fixed = self.site.training
         return self.training if fixed is None or self._is_frozen() else fixed
 
+    def acting_layer(self) -> Layer:
+        """Its layer; if it is frozen, without the settings that this overrides."""
+        return (self._frozen_caller if self._is_frozen() else self._caller).layer
+
     def _is_frozen(self) -> bool:
         """To put one layer of a training net in eval mode overrides the layer's own settings."""
         return self.net_state.training and not self.training
@@ -185,7 +189,8 @@ class Unit(nn.Module):
         recording = conditions.recording and not is_view
         needs = self._needs(inputs, conditions) if recording else (False,) * len(inputs)
 
-        situation = Situation(training, needs, leeway, conditions.tuned and not is_view)
+        tuned = (conditions.tuned or bool(leeway.spare)) and not is_view
+        situation = Situation(training, needs, leeway, tuned)
         caller = self._frozen_caller if self._is_frozen() else self._caller
         if conditions.tracing:
             prepared = caller.for_tracing(inputs, situation, checked=not conditions.exporting)

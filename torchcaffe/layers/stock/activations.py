@@ -63,7 +63,7 @@ class ReLU(_ReadsBottom):
     def backward(self, ctx: Context, g: Tensor) -> Tensor:
         x = ctx.inputs[0]
         diff = aten.leaky_relu_backward(g, x, self.negative_slope, False)
-        return diff.masked_fill(x.isnan(), 0) if self.negative_slope else diff
+        return torch.where(x.isnan(), 0, diff) if self.negative_slope else diff
 
     def describe(self) -> dict[str, object]:
         return super().describe() if self.negative_slope else {}

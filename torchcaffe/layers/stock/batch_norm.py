@@ -11,7 +11,7 @@ from ...errors import ShapeError
 from ...formats.schema import Message, optional
 from ...kernels import normalisation
 from ...kernels.onednn import Kernel
-from ..base import Layer, Param
+from ..base import Layer, Normaliser, Param
 from ..context import Context
 from ..forms import Form, holding
 from ..helpers import at_least, per_channel
@@ -112,6 +112,9 @@ class BatchNorm(SummedStatistics):
 
     def affine(self, training: bool, *sums: Tensor) -> tuple[Tensor, Tensor] | None:
         return normalising(*statistics(*sums), self.eps) if self.uses_stored(training) else None
+
+    def as_normaliser(self, training: bool) -> Normaliser:
+        return Normaliser(self.eps, self.moving_average_fraction, self.uses_stored(training))
 
     def describe(self) -> dict[str, object]:
         mode = {} if self.use_global_stats is None else {"use_global_stats": self.use_global_stats}

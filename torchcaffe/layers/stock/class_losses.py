@@ -15,6 +15,7 @@ from ..base import Tops
 from ..context import Context
 from ..forms import Branches, Form
 from ..plain import losses as plain
+from ..plain.sources import Filled
 from ..registry import stock_layer
 from .labels import Indices, class_layout, read_indices, require_label_count
 from .loss import Loss, NormalisedLoss
@@ -77,7 +78,10 @@ class SoftmaxWithLoss(_OverSoftmax):
 
     def backward(self, ctx: Context, g: Tensor, *unused: Tensor) -> Tensor:
         p, label, used = ctx.saved
-        return self._scores_diff(ctx, g, p.scatter_add(1, label, -p.new_ones(label.shape)), used)
+        terms = p.scatter_add(1, label, p.new_full(label.shape, -1))
+        if self.ignore_label is None:
+            return (terms * (g / self._normaliser(used, p.shape[0]))).reshape(ctx.shapes[0])
+        return self._scores_diff(ctx, g, terms, used)
 
     def as_torch(self, bottoms: Sequence[Shape]) -> Form:
         return super().as_torch(bottoms)
@@ -127,8 +131,9 @@ class InfogainLoss(_OverSoftmax):
     def as_torch(self, bottoms: Sequence[Shape]) -> Form:
         if len(bottoms) == 3:
             return super().as_torch(bottoms)
-        matrix = list(self._matrix)
-        return [lambda x, labels: (x, labels, x.new_tensor(matrix)), super().as_torch(bottoms)]
+        matrix = [lambda *_: (), Filled((len(self._matrix),), tuple(self._matrix))]
+        arguments = Branches(lambda scores, _: scores, lambda _, labels: labels, matrix)
+        return [arguments, super().as_torch(bottoms)]
 
 
 class _OneLabelEach(Loss):

@@ -11,7 +11,7 @@ from ...kernels.modes import can_read
 
 
 class Indices(NamedTuple):
-    safe: Tensor  # integers in range; 0 where ignored or wrong
+    safe: Tensor  # integers in range, also where ignored or wrong
     used: Tensor  # false where ignored
     wrong: Tensor | None  # whether any is out of range, where that could not be raised
 
@@ -29,10 +29,13 @@ def read_indices(
     or break the graph, so the layer's result becomes NaN instead.
     """
     whole = values.long()
-    used = torch.ones_like(whole, dtype=torch.bool) if ignore is None else whole != ignore
-    fits = (values > -1) & (whole >= 0) & (whole < limit)
-    wrong = used & ~fits
-    safe = torch.where(used & fits, whole, 0)
+    safe = whole.clamp(0, limit - 1)
+    wrong = ~((values > -1) & (safe == whole))  # the first test finds NaN
+    if ignore is None:
+        used = torch.ones_like(wrong)
+    else:
+        used = whole != ignore
+        wrong = wrong & used
     if not can_read(values):
         return Indices(safe, used, wrong.any())
     if wrong.any():

@@ -23,7 +23,7 @@ class LRN(Layer):
     """x * (k + alpha * mean of x² nearby)^-beta, across channels or within one."""
 
     keeps_positions = True
-    reads_inputs = makes_new_top = True
+    reads_inputs = makes_new_top = passes_zeros = True
 
     def __init__(self, spec: Message) -> None:
         settings = spec.lrn_param

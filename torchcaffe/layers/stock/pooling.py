@@ -24,7 +24,7 @@ from .pooling_window import Pair, Window
 class Pooling(Layer):
     """MAX (with the mask top), AVE and STOCHASTIC; global; `round_mode` and `ceil_mode`."""
 
-    makes_new_top = True
+    makes_new_top = passes_zeros = True
     constant_tops = (1,)
 
     def __init__(self, spec: Message) -> None:
@@ -86,7 +86,9 @@ class Pooling(Layer):
             return kernels.cleaned_maxima(window, pool.lowest(x))
         save = Context.save if ctx.needs[0] else None
         exact = self.forward
-        return kernels.hopeful_maxima(window, pool.lowest(x), exact, save) if x.is_cpu else None
+        if x.is_cpu:
+            return kernels.hopeful_maxima(window, pool.lowest(x), exact, save)
+        return kernels.cleaned_maxima_and_indices(window, pool.lowest(x), save) if save else None
 
     def top_bound(self, largest: float) -> float:
         is_tame = self.pool != "STOCHASTIC" and (self.window is None or self.window.is_native())

@@ -124,6 +124,9 @@ class Scale(_Broadcast):
             return None
         return params[0], params[1] if self.bias_term else torch.zeros_like(params[0])
 
+    def scales_channels(self) -> bool:
+        return self._goes_by_channel() and bool(self._learned_shape)
+
     def backward(self, ctx: Context, g: Tensor) -> Diffs:
         x, factor = ctx.inputs[:2]
         return (
