@@ -17,6 +17,7 @@ from .background import in_parallel
 from .upload import Unfinished, Uploader
 
 _LARGE = 2**14  # values in an image that is worth a worker's call
+_COPIERS = 4  # threads; more take longer to start than they save
 
 
 class Cuts(NamedTuple):
@@ -111,13 +112,13 @@ class Transformer:
         batch = np.empty((len(images), len(images[0]), *cuts.size), np.float32)
 
         def fill(indices: range) -> None:
-            part, sources, mean = batch[indices.start : indices.stop], images, self._mean
+            part, mean = batch[indices.start : indices.stop], self._mean
             if self.crop or self.mirror:
                 sources = [images[index][cuts.window(index)] for index in indices]
                 if self.mean_image is not None:
                     mean = np.stack([mean[cuts.window(i, self.mirrors_mean)] for i in indices])
             else:
-                sources = images[indices.start : indices.stop]
+                sources = [images[index] for index in indices]
             np.stack(sources, out=part)
             if self.mean_values.size or self.mean_image is not None:
                 part -= mean
@@ -176,7 +177,11 @@ def _packed(images: Sequence[Array], uploader: Uploader, workers: int) -> Tensor
     else:
         pixels = uploader.buffer((len(images), channels, height, width), dtype)
     pairs = list(zip(pixels.numpy(), images, strict=True))
-    in_parallel(lambda pair: np.copyto(*pair), pairs, workers if images[0].size >= _LARGE else 1)
+    in_parallel(
+        lambda pair: np.copyto(*pair),
+        pairs,
+        min(workers, _COPIERS) if images[0].size >= _LARGE else 1,
+    )
     return pixels
 
 

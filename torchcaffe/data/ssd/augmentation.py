@@ -10,12 +10,13 @@ from ...formats.schema import Message
 from ..datum import datum_pixels
 from ..transform import Cuts, Transformer
 from .boxes import COLUMNS, CORNERS, Projection, extent, with_corners
+from .canvas import Canvas
 from .distortion import Distortion
 from .expansion import Expansion
 from .pictures import through_jpeg
 from .records import boxes_of, label_of, parse_annotated
 from .retouching import RETOUCHING_FIELDS, Retouching
-from .sampling import Sampling, cut
+from .sampling import Sampling
 
 AUGMENTATION_FIELDS = (*RETOUCHING_FIELDS, "distort_param", "expand_param", "emit_constraint")
 
@@ -58,14 +59,16 @@ class Augmentation:
         picture = image.transpose(1, 2, 0)
         if self._distortion and is_encoded:
             picture = through_jpeg(self._distortion(picture, rng))
-        if self._expansion and (canvas := self._expansion.draw(size[0], size[1], rng)):
-            picture = self._expansion.paint(picture, canvas, is_encoded)
-            boxes, size = self._project(boxes, canvas.window(*size), size), canvas.size
-        if (window := self._sampling.draw(boxes[CORNERS], size[0], size[1], rng)) is not None:
-            picture = through_jpeg(cut(picture, window)) if is_encoded else cut(picture, window)
-            boxes, size = self._project(boxes, window, size), picture.shape[:2]
-        image = self.retouching(picture.transpose(2, 0, 1), is_encoded, rng)
-        return Sample(image, boxes, size, label)
+        if self._expansion and (canvas := self._expansion(picture, is_encoded, rng)):
+            boxes = self._project(boxes, canvas.window(), size)
+            canvas = canvas.through_jpeg() if is_encoded else canvas
+        else:
+            canvas = Canvas.of(picture)
+        if (window := self._sampling.draw(boxes[CORNERS], *canvas.size, rng)) is not None:
+            boxes, canvas = self._project(boxes, window, canvas.size), canvas.cut(window)
+            canvas = canvas.through_jpeg() if is_encoded else canvas
+        image = self.retouching(canvas.pixels().transpose(2, 0, 1), is_encoded, rng)
+        return Sample(image, boxes, canvas.size, label)
 
     def final_boxes(self, sample: Sample, cuts: Cuts, index: int) -> Array:
         """A sample's boxes in the image that the transformer makes of it."""

@@ -65,14 +65,6 @@ class Sampling:
         return ((self._least <= values) & (values <= self._most)).any(0)
 
 
-def cut(picture: Array, window: Array) -> Array:
-    """A window's pixels, of which there is at least one."""
-    height, width = picture.shape[:2]
-    left, top, right, bottom = window * extent(height, width)
-    rest = picture[min(int(top), height - 1) :, min(int(left), width - 1) :]
-    return rest[: max(1, int(bottom - top)), : max(1, int(right - left))]
-
-
 def _measure(constraint: Message) -> str | None:
     return next((m for m in _MEASURES if given(constraint, f"min_{m}", f"max_{m}")), None)
 

@@ -67,7 +67,7 @@ def _filled(filler: Filler, shape: Shape) -> Form | None:
         return Filled(shape, filler.mean, filler.std)
     if filler.type == "bilinear":
         plane = filler.fill(torch.empty(1, 1, *shape[2:]))[0, 0].tolist()
-        return [Filled(shape), lambda zeros: zeros + zeros.new_tensor(plane)]
+        return Filled(shape, plane)
     return None
 
 
