@@ -35,7 +35,7 @@ def convert(
     fork_options: Iterable[str] = (),
     **options: Unpack[NetOptions],
 ) -> Check | None:
-    """What `torchcaffe convert` does. `weights` is a caffemodel, HDF5, .pt or .safetensors file."""
+    """What `torchcaffe convert` does. `weights` is a caffemodel, HDF5 or a file of PyTorch's."""
     suffix = Path(output).suffix.lower()
     if suffix not in SUFFIXES:
         raise UsageError(f"{output}: the extension picks the format; use {', '.join(SUFFIXES)}")

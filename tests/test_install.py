@@ -52,13 +52,13 @@ print(*sorted(os.listdir(os.path.dirname(torchcaffe.__path__[0]))))"""
         (
             "mtcnn/det3.prototxt",
             "mtcnn/det3.caffemodel",
-            "--mean 127.5 --scale 1/128 --channel-order rgb --transpose",
+            "--mean 127.5 --scale 1/128 --channel-order rgb --transpose --no-antialias",
             lambda path: (cv2.resize(cv2.imread(path), (48, 48))[..., ::-1].T - 127.5) / 128,
         ),
         (
             "lenet-v1/lenet.prototxt",
             "lenet-v1/lenet_iter_10000",
-            "--scale 1/256",
+            "--scale 1/256 --no-antialias",
             lambda path: cv2.resize(cv2.imread(path, cv2.IMREAD_GRAYSCALE), (28, 28))[None] / 256,
         ),
     ],

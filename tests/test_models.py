@@ -54,9 +54,12 @@ def test_every_blob_matches_caffe(row, scratch, record_property):
     del net
     model = torchcaffe.load(prototxt, weights, **AS_IN_BVLC)
     fast = torchcaffe.optimize(model)  # before an LSTM has a state to hand on
+    plain, ordered = torchcaffe.to_torch(model), [inputs[name] for name in model.input_names]
     with torch.no_grad():
         for name, result in as_dict(model, model(**inputs)).items():
             errors[f"{name} of the module"] = relative_error(result, recorded[f"data/{name}"])
+        for name, result in as_dict(model, plain(*map(torch.tensor, ordered))).items():
+            errors[f"{name} of the stock form"] = relative_error(result, recorded[f"data/{name}"])
     for name, result in as_dict(model, fast(**inputs)).items():
         errors[f"{name} of the optimized copy"] = relative_error(result, recorded[f"data/{name}"])
     worst = max(errors, key=errors.get)

@@ -54,5 +54,6 @@ def test_agrees_with_caffe(recorded, seed, monkeypatch):
     recording.replay_net(pinned=seed % 2 == 1)
     recording.replay_module_blobs()
     recording.replay_optimized()
+    recording.replay_stock()
     if "force_backward" in prototxt.read_text():  # then Caffe's rules are autograd's
         recording.replay_module()

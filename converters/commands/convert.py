@@ -12,7 +12,9 @@ from .. import files, mean
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prototxt", help="a net's definition, or a mean file")
-    parser.add_argument("weights", nargs="?", help="a caffemodel, HDF5, .pt or .safetensors file")
+    parser.add_argument(
+        "weights", nargs="?", help="a caffemodel, HDF5, .pt, .ckpt or .safetensors file"
+    )
     parser.add_argument(
         "-o",
         "--output",

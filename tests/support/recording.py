@@ -124,6 +124,13 @@ class Recording:
         for name, value in self.arrays["data"].items():
             self.check(results[name], value, f"data of {name}")
 
+    def replay_stock(self, device="cpu", wrap=lambda model: model):
+        """Ask `to_torch`'s module for every blob."""
+        model = self.module(outputs=list(self.arrays["data"]), device=device)
+        results = wrap(torchcaffe.to_torch(model))(*self.inputs(model, device=device))
+        for name, value in self.arrays["data"].items():
+            self.check(as_dict(model, results)[name], value, f"stock form's {name}")
+
     def replay_optimized(self, device="cpu"):
         """In TRAIN, Caffe's results are not those of eval mode, so the module stands in."""
         model = self.module(device=device)

@@ -1,5 +1,7 @@
 """Modules that take no input."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -17,20 +19,21 @@ class Learned(nn.Module):
 
 
 class Filled(nn.Module):
-    """Gives `value`, plus normal noise of size `std` and uniform noise up to `span`."""
+    """Gives a number or rows of them, plus normal noise and noise up to `span`."""
 
     constant: Tensor
 
     def __init__(
         self,
         shape: tuple[int, ...],
-        value: float = 0.0,
+        value: Any = 0.0,
         std: float = 0.0,
         span: float = 0.0,
     ) -> None:
         super().__init__()
         self.shape, self.value, self.std, self.span = shape, value, std, span
-        self.register_buffer("constant", torch.full(shape, value), persistent=False)
+        constant = torch.tensor(value, dtype=torch.float32).expand(shape).clone()
+        self.register_buffer("constant", constant, persistent=False)
 
     def forward(self) -> Tensor:
         x = self.constant.clone()

@@ -91,8 +91,9 @@ def _annotated_shapes(spec: Message) -> list[Shape] | None:
     height = settings.crop_size or settings.crop_h or resizing.height
     width = settings.crop_size or settings.crop_w or resizing.width
     channels = 1 if settings.force_gray else max(3, len(settings.mean_value))
-    images = (spec.data_param.batch_size, channels, height, width)
-    return [images, (1, 1, 1, 8)][: len(spec.top)] if all(images) and len(spec.top) <= 2 else None
+    images: Shape = (spec.data_param.batch_size, channels, height, width)
+    shapes = [images, (1, 1, 1, 8)]
+    return shapes[: len(spec.top)] if all(images) and len(spec.top) <= 2 else None
 
 
 @stock_layer("HDF5Output")
