@@ -1,13 +1,20 @@
+import importlib
+import inspect
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
-from .support.reference import ROOT
+import torchcaffe
+
+from .support.reference import MODELS, ROOT, needs_shared
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = [ROOT / f"docs/tutorials/{name}.md" for name in ("classify", "fine-tune", "ship")]
+PUBLIC = ["", ".converters", ".data", ".dnn", ".formats", ".solvers"]
 
 
 @pytest.mark.slow
@@ -38,7 +45,9 @@ def dead_links(page):
     return dead
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("CHANGELOG.md")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *TUTORIALS, ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     assert dead_links(page) == []
 
@@ -73,3 +82,64 @@ def test_the_readmes_commands_run(run, tmp_path):
     assert len(commands) == 4
     for command in commands:
         assert run(command)
+
+
+@needs_shared
+def test_the_tutorials_run(run, tmp_path, monkeypatch, capsys):
+    """On SqueezeNet's own prototxt. Its weights are too large to keep, so they are drawn."""
+    cv2 = pytest.importorskip("cv2")
+    runtime = pytest.importorskip("onnxruntime")
+    shutil.copy(MODELS / "definitions/squeezenet-1.1/deploy.prototxt", tmp_path)
+    net = torchcaffe.Net("deploy.prototxt")
+    for weight, _ in net.params.values():
+        torch.nn.init.kaiming_normal_(weight.data)
+    net.params["conv1"][0].data /= 100
+    net.save("squeezenet_v1.1.caffemodel")
+    (tmp_path / "imagenet_classes.txt").write_text("".join(f"class {n}\n" for n in range(1000)))
+    for name, place in (
+        ("chelsea", "pictures/cat/1"),
+        ("coffee", "pictures/cup/1"),
+        ("chelsea", "photo"),
+    ):
+        (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(f"{place}.jpg", cv2.imread(str(MODELS / f"images/{name}.png")))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tuned", raising=False)
+
+    printed, scope = [], {}
+    for page in TUTORIALS:
+        text, scope = page.read_text(encoding="utf-8"), {}
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), scope)
+        printed.append(capsys.readouterr().out)
+        printed += map(run, re.findall(r"^torchcaffe (.+)", text, re.M))
+
+    from_python, from_command = (re.findall(r"class \d+", text) for text in printed[:2])
+    assert len(from_python) == 5 and from_python == from_command
+    x = torch.randn(2, 3, 227, 227) * 50
+    want = scope["model"](x)
+    assert want.shape == (2, 2, 1, 1)
+    torch.testing.assert_close(scope["copy"](x), want)
+    (got,) = runtime.InferenceSession("tuned.onnx").run(None, {"data": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), want, rtol=1e-4, atol=1e-5)
+
+
+def public_members(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("torchcaffe")]
+    names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+    members = ((name, inspect.getattr_static(kind, name)) for name in sorted(names))
+    return [
+        name for name, value in members if inspect.isroutine(value) or isinstance(value, property)
+    ]
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_public_name_has_a_docstring_and_a_place_in_the_reference(package):
+    module, missing = importlib.import_module(f"torchcaffe{package}"), []
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api/*.md"))
+    assert f"::: torchcaffe{package}\n" in pages
+    for name in module.__all__:
+        value = getattr(module, name)
+        missing += [] if value.__doc__ else [name]
+        for member in public_members(value) if inspect.isclass(value) else ():
+            missing += [] if inspect.getdoc(getattr(value, member)) else [f"{name}.{member}"]
+    assert missing == []
