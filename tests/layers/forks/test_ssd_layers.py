@@ -211,7 +211,8 @@ def test_bad_prior_settings(block, error, words):
     [
         ("num_classes: 3", "", DefinitionError, "num_classes"),
         ("num_classes: 3", "num_classes: 4", ShapeError, "240 priors need .* 960 scores"),
-        ("num_classes: 3", "num_classes: 3 num_box: 5", UnsupportedError, "num_box"),
+        ("keep_top_k: 20", "use_polygon: true", ShapeError, "2880 location values"),
+        ("CENTER_SIZE", "CORNER use_polygon: true", UnsupportedError, "needs code_type"),
         ("share_location: true", "share_location: false", ShapeError, "2880 location values"),
         ("top_k: 30", "eta: 1.5", DefinitionError, "eta"),
         ("keep_top_k: 20", "clip: true normalized_bbox: false", DefinitionError, "fourth bottom"),

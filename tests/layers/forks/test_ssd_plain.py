@@ -104,7 +104,8 @@ def examples():
         {"min_size": 32, "layout": "FACEBOXES", "step": 4, "img_size": 9},
     ):
         yield prior_net(settings)[0], maps
-    norm = "norm_param { across_spatial: false channel_shared: false scale_filler { type: 'uniform' } }"
+    filler = "scale_filler { type: 'uniform' }"
+    norm = f"norm_param {{ across_spatial: false channel_shared: false {filler} }}"
     yield inputs(x=(2, 3, 4, 5)) + layer("Normalize", settings=norm), lambda *n: maps(*n)[:1]
     given = dict(zip("abcde", heads(2, 2), strict=True))
     settings = {"num_classes": 3, "confidence_threshold": 0.2, "keep_top_k": 9}

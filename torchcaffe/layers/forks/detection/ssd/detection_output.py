@@ -16,6 +16,7 @@ from ....plain import ssd as plain
 from ....registry import fork_layer
 from ..nms import suppress
 from .heads import check_coarse, check_heads, count_priors
+from .results import ResultFiles, record
 
 
 @fork_layer("DetectionOutput", block="detection_output_param")
@@ -32,7 +33,7 @@ class DetectionOutput(Layer):
     allows_in_place = False
 
     def __init__(self, spec: Message) -> None:
-        # save_output_param and visualize write files and draw. They do not change the top.
+        # visualize and its fields draw on the screen. They do not change the top.
         settings, nms = spec.detection_output_param, spec.detection_output_param.nms_param
         self.num_classes: int = settings.num_classes
         self.share_location: bool = settings.share_location
@@ -51,6 +52,7 @@ class DetectionOutput(Layer):
         self.outline_values = {None: 0, True: 8, False: 5}[optional(settings, "use_polygon")]
         self._objectness_score: float = settings.objectness_score
         self._is_refinedets = len(spec.bottom) == 5 or settings.HasField("objectness_score")
+        self._results = ResultFiles.of(settings.save_output_param, self.background_label_id)
         self._check_relatives(len(spec.bottom))
         if not self.num_classes:
             raise DefinitionError("give num_classes, counting the background")
@@ -81,7 +83,7 @@ class DetectionOutput(Layer):
             )
         if loc.is_meta:
             return loc.new_empty(self.reshape(loc.shape, conf.shape, priors.shape)[0])
-        select = self.select
+        select = self._select_and_record
         if torch.compiler.is_compiling():  # which would start anew for each number of boxes
             select = torch.compiler.disable(select)
         return select(*self.decode(loc, conf, priors, *extra)).to(loc.dtype)
@@ -137,6 +139,12 @@ class DetectionOutput(Layer):
             self._least_objectness(bottoms[3:]),
             self.outline_values,
         )
+
+    def _select_and_record(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        top = self.select(boxes, scores)
+        if self._results:
+            record(self._results, top, len(boxes))
+        return top
 
     @property
     def _boxes_per_prior(self) -> int:
