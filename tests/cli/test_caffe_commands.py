@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from tests.support.nets import layer, write
@@ -27,10 +28,11 @@ from tests.support.training import (
     write_net,
     write_solver,
 )
-from torchcaffe import Net, Solver
+from torchcaffe import Net, Solver, UsageError
 from torchcaffe.cli import launch, main, run_reporting, train
 from torchcaffe.data import DatumDataset
 from torchcaffe.formats import read_blob, schema
+from torchcaffe.solvers import buckets
 
 TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
@@ -296,8 +298,42 @@ def test_two_ranks_under_torchrun_are_one_process_with_twice_the_batch(tmp_path)
     assert_follows(parameters(net), expected, "")
 
 
+def check_groups_and_overlap(file, device):
+    """Runs in each rank's own process."""
+    rank = dist.get_rank()
+    groups = [dist.new_group(ranks) for ranks in ([0], [1], [0, 1])]
+    with pytest.raises(UsageError, match="holds this process"):
+        Solver(file, process_group=groups[1 - rank])
+    alone = Solver(file, device=device, process_group=groups[rank])
+    assert alone.rank == 0
+    alone.step(1 + rank)  # an exchange would hang
+
+    solver, events = Solver(file, device=device, process_group=groups[2]), []
+    solver.net.after_backward(events.append)
+    all_reduce = dist.all_reduce
+
+    def noting(*args, async_op=False, **options):
+        events.extend(["exchange"] * async_op)
+        return all_reduce(*args, async_op=async_op, **options)
+
+    with mock.patch.object(dist, "all_reduce", noting):
+        solver.step(1)
+    # Only the second of the two batches exchanges, and it starts before the first layers have run.
+    assert len(solver.net.layers) < events.index("exchange") < 2 * len(solver.net.layers) - 4
+    assert events.count("exchange") > 2
+
+    text = Path(file).read_text().replace('"step"', '"plateau" plateau_winsize: [1, 1, 1]')
+    solver = Solver(write(Path(file).parent, text, name=f"plateau{rank}"), device=device)
+    solver.step(8)
+    seen = [None, None]
+    dist.all_gather_object(seen, (solver.lr, solver.scheduler.plateau, parameters(solver.net)))
+    np.testing.assert_equal(*seen)
+
+
 def stopped_through_rank_1(args, device):
     """Runs in each rank's own process."""
+    buckets.FIRST_BUCKET = buckets.BUCKET = 30
+    check_groups_and_overlap(args.solver, device)
     update = Solver.apply_update
 
     def signalled(solver):

@@ -21,7 +21,15 @@ from tests.support.training import (
     write_net,
     write_solver,
 )
-from torchcaffe import CaffeWarning, DefinitionError, DivergenceError, FormatError, Net, Solver
+from torchcaffe import (
+    CaffeWarning,
+    DefinitionError,
+    DivergenceError,
+    FormatError,
+    Net,
+    Solver,
+    UsageError,
+)
 from torchcaffe.formats import schema
 from torchcaffe.solvers.settings import SolverFile
 
@@ -118,6 +126,28 @@ def test_a_seed_repeats_fillers_shuffles_and_dropout(tmp_path):
         results.append(solver.net.params["conv"][0].data)
     assert torch.equal(*results[:2])
     assert not torch.equal(*results[1:])
+
+
+def test_a_generator_repeats_a_run_and_leaves_torchs_own_alone(device, tmp_path):
+    source = hdf5_layer(write_hdf5(tmp_path, samples()), 4, settings="shuffle: true")
+    write(tmp_path, source, layer("Dropout", "data", "data", name="drop"), *body())
+    file, results = write_solver(tmp_path, "random_seed: 1"), []
+    for seed, draws in ((3, 0), (3, 5), (4, 0)):
+        before = torch.get_rng_state()
+        solver = Solver(file, device=device, generator=torch.Generator().manual_seed(seed))
+        solver.step(1)
+        assert torch.equal(before, torch.get_rng_state())
+        torch.rand(draws, device=device)
+        solver.step(1)
+        results.append(solver.net.params["conv"][0].data)
+    assert torch.allclose(*results[:2], atol=1e-5)
+    assert not torch.allclose(*results[1:], atol=1e-2)
+
+
+@pytest.mark.parametrize("option", ["generator", "process_group"])
+def test_a_number_is_neither_a_generator_nor_a_group(option, tmp_path):
+    with pytest.raises(UsageError, match=f"{option} must be a"):
+        linear_solver(tmp_path, "", **{option: 1})
 
 
 def linear_solver(folder, settings, **options):

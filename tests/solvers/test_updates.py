@@ -11,6 +11,7 @@ import torch
 
 import torchcaffe
 from tests.support.reference import ROOT, needs_caffe
+from tests.support.replaying import Tape
 from tests.support.training import (
     POLICIES,
     SOLVERS,
@@ -147,6 +148,50 @@ def test_each_rule_against_a_plain_loop(kind, device):
         g = g * 2.5 / max(2.5, np.linalg.norm(g)) / 2 + 0.1 * w
         w, h, h2 = by_the_rule(kind, w, g, h, h2, t, 0.3 * 0.5 ** ((t - 1) // 3))
         np.testing.assert_allclose(param.detach().cpu(), w, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", SOLVERS)
+def test_an_update_launches_no_more_kernels_for_more_layers_or_rates(kind):
+    def kernels(count):
+        params = [torch.ones(3, device="meta", requires_grad=True) for _ in range(count)]
+        groups = [{"params": [param], "lr": 1 + rate} for rate, param in enumerate(params)]
+        optimizer = getattr(solvers, kind)(groups, 1, weight_decay=0.1, clip_gradients=1)
+        optimizer.step()
+        with Tape() as tape:
+            optimizer.step()
+        return [call[0] for call in tape.calls]
+
+    assert kernels(9) == kernels(1)
+
+
+def test_sgd_is_one_native_kernel_that_keeps_a_small_rate(device):
+    param = torch.zeros(40, device=device, requires_grad=True)
+    optimizer = solvers.SGD([param], 1e-10, momentum=0.5)
+    for _ in range(2):
+        param.grad, version = torch.ones_like(param), param._version
+        with Tape() as tape:
+            optimizer.step()
+    names = [call[0].__name__ for call in tape.calls if "record_function" not in call[0].__name__]
+    assert names == ["_fused_sgd_.default", "_foreach_copy_.default"]
+    assert param._version > version
+    torch.testing.assert_close(param, torch.full_like(param, -2.5e-10), rtol=1e-6, atol=0)
+
+
+def test_sgd_heeds_the_layouts_of_a_weight_and_its_history(device):
+    param = torch.zeros(2, 3, 4, 5, device=device, requires_grad=True)
+    optimizer, grad = solvers.SGD([param], 1, momentum=0.5), torch.rand_like(param)
+    for _ in range(2):
+        param.grad = grad.clone()
+        optimizer.step()
+        param.data = param.data.contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(param, -2.5 * grad)
+
+
+def test_a_solver_that_only_scores_gives_an_optimizer_that_cannot_step(tmp_path):
+    file = write_solver(tmp_path, "max_iter: 0", policy="poly")
+    optimizer, _ = solvers.from_solver(file, torch.nn.Linear(1, 1))
+    with pytest.raises(torchcaffe.UsageError, match="ends at max_iter"):
+        optimizer.step()
 
 
 def test_poly_refuses_to_go_past_its_end(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from .. import __version__, log
 from ..core.devices import gpu_or_cpu
 from ..core.options import add_input_shapes
+from ..core.precision import PRECISIONS, chosen_precision
 from ..errors import UsageError, quoted, warn
 from ..graph.dialects import add_fork_option
 from ..net import Net
@@ -84,10 +85,10 @@ def add_glog_flags(parser: argparse.ArgumentParser) -> None:
 def add_net_flags(parser: argparse.ArgumentParser) -> None:
     add_input_shapes(parser)
     add_fork_option(parser)
+    summary = "fp32 is exact, and the default; the others are faster on a GPU"
+    add_flag(parser, "precision", choices=list(PRECISIONS), default="fp32", help=summary)
     parser.add_argument(
-        "--mixed-precision",
-        action="store_true",
-        help="run convolutions and inner products in bfloat16",
+        "--mixed-precision", action="store_true", help="the same as -precision bf16"
     )
 
 
@@ -97,7 +98,7 @@ def net_flags(args: argparse.Namespace) -> dict[str, Any]:
         "input_shapes": dict(args.input_shape),
         "fork_options": args.fork_options,
         "allow_python": True,  # as in Caffe
-        "mixed_precision": args.mixed_precision,
+        "precision": chosen_precision(args.precision, args.mixed_precision),
     }
 
 

@@ -13,9 +13,9 @@ from ..core.extras import require
 from ..errors import UsageError
 from ..log import logger
 from ..solvers import Solver
+from ..solvers.placement import choose_device
 from ..solvers.ranks import in_group, local_rank, own_rank, under_torchrun
 from ..solvers.settings import SolverFile
-from ..solvers.solver import choose_device
 from . import caffe_flags, launch
 from .glog import caffe_log
 from .progress import progress_bar
@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     caffe_flags.add_caffe_flags(parser, "solver", optional)
     caffe_flags.add_net_flags(parser)
     caffe_flags.add_flag(parser, "tensorboard", metavar="DIR", help="record the curves there")
+    parser.add_argument(
+        "--cuda-graphs",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="on a GPU, replay forward and backward as one graph",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,9 +60,11 @@ def train(args: argparse.Namespace, device: torch.device | None) -> int:
         stack.enter_context(caffe_log(args, keep_copy=own_rank() == 0))
         if not in_group():
             stack.callback(_leave_group)
-        options = caffe_flags.net_flags(args)
+        options = caffe_flags.net_flags(args) | {"cuda_graphs": args.cuda_graphs}
         device = torch.device(choose_device(file, device))
-        solver = Solver(file, weights, device=device, stop_on_divergence=True, **options)
+        solver = Solver(
+            file, weights, device=device, write_results=True, stop_on_divergence=True, **options
+        )
         stack.enter_context(_obeying_signals(solver, args))
         if solver.rank == 0:
             caffe_flags.log_device(solver.device)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ..errors import DefinitionError, did_you_mean, quoted
 from ..module.model import CaffeModule, selection_of
-from .optimizers import OPTIMIZERS, CaffeOptimizer, Group
+from .batch import Group
+from .optimizers import OPTIMIZERS, CaffeOptimizer
 from .schedule import LRPolicy
 from .settings import SolverFile, SolverLike
 
@@ -45,8 +46,9 @@ def make_optimizer(file: SolverFile, params: Multiplied) -> CaffeOptimizer:
 
 def make_scheduler(file: SolverFile, optimizer: CaffeOptimizer) -> LRPolicy:
     fields = ("lr_policy", "gamma", "power", "stepsize", "stepvalue", "max_iter")
+    forks = ("plateau_winsize", "stagelr", "stageiter")
     with file.named_in_errors():
-        return LRPolicy(optimizer, **{name: getattr(file.param, name) for name in fields})
+        return LRPolicy(optimizer, **{name: getattr(file.param, name) for name in fields + forks})
 
 
 def _groups(params: Multiplied, lr: float, weight_decay: float) -> list[Group]:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from ..errors import DefinitionError, UsageError
-from ..kernels import foreach
+from ..kernels import foreach, fused_update
+from .batch import Batch, Group
 
-Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
+
+# Groups that agree on these are updated together.
+_SHARED = "iteration iter_size regularization_type momentum momentum2 rms_decay delta".split()  # noqa: SIM905
 
 
 class CaffeOptimizer(torch.optim.Optimizer):
@@ -49,34 +52,41 @@ class CaffeOptimizer(torch.optim.Optimizer):
         return [state[name] for name in self.history_names]
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, skip: Tensor | None = None) -> Any:
+        """Update the parameters. If `skip`, a float32 scalar on their device, is 1, they and
+        their history stay as they are, whatever the gradients hold.
+        """
         loss = None if closure is None else torch.enable_grad()(closure)()
         if any(math.isnan(group["lr"]) for group in self.param_groups):
             raise UsageError("the learning rate is NaN; the poly policy ends at max_iter")
         members = [_with_gradients(group["params"]) for group in self.param_groups]
-        grads = [[p.grad for p in params if p.grad is not None] for params in members]
-        self._clip([grad for some in grads for grad in some])
-        for group, params, g in zip(self.param_groups, members, grads, strict=True):
+        divisor = self._clipping([grad for _, grads in members for grad in grads])
+        batches: dict[tuple[object, ...], Batch] = {}
+        for group, (params, grads) in zip(self.param_groups, members, strict=True):
             group["iteration"] += 1
-            if not params:
-                continue
-            if group["iter_size"] != 1:
-                foreach.mul_(g, 1 / group["iter_size"])
-            if group["weight_decay"]:
-                l1 = group["regularization_type"] == "L1"
-                pull = foreach.sign(params) if l1 else params
-                foreach.add_(g, pull, alpha=group["weight_decay"])
-            self._to_update(group, g, *map(list, zip(*map(self.history, params), strict=True)))
-            foreach.sub_(params, g)
+            if params:
+                key = tuple(map(group.get, _SHARED))
+                batches.setdefault(key, Batch(group, divisor, skip)).add(group, params, grads)
+        for batch in batches.values():
+            self._update(batch, *map(list, zip(*map(self.history, batch.weights), strict=True)))
         return loss
 
-    def _clip(self, grads: list[Tensor]) -> None:
+    def _clipping(self, grads: list[Tensor]) -> Tensor | None:
+        """What to divide the gradients by."""
         limit = self.param_groups[0]["clip_gradients"]
-        if limit >= 0 and grads:
-            self.gradient_norm = norm = torch.nn.utils.get_total_norm(grads)
-            foreach.mul_(grads, torch.where(norm > limit, limit / norm, 1))
+        if limit < 0 or not grads:
+            return None
+        norms = torch.stack([norm.to(grads[0].device) for norm in foreach.norm(grads)])
+        self.gradient_norm = norm = torch.linalg.vector_norm(norms)
+        return torch.where(norm > limit, norm / limit, 1)
 
-    def _to_update(self, group: Group, g: list[Tensor], /, *history: Any, **unused: Any) -> None:
+    def _update(self, batch: Batch, *history: list[Tensor]) -> None:
+        batch.regularize()
+        self._to_update(batch, *history)
+        batch.clear_if_skipped()
+        foreach.sub_(batch.weights, batch.grads)
+
+    def _to_update(self, batch: Batch, /, *history: Any, **unused: Any) -> None:
         """Turn the gradients into the updates, in place."""
         raise NotImplementedError
 
@@ -84,35 +94,64 @@ class CaffeOptimizer(torch.optim.Optimizer):
 class SGD(CaffeOptimizer):
     """The rate is inside the history, so a change of rate takes effect gradually."""
 
+    _has_kernel = True
+
     def __init__(self, params: Params, lr: float, momentum: float = 0.0, **common: Any) -> None:
         super().__init__(params, lr, {"momentum": momentum}, **common)
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        foreach.mul_(h, group["momentum"])
-        foreach.add_(h, g, alpha=group["lr"])
-        foreach.copy_(g, h)
+    def _update(self, batch: Batch, *history: list[Tensor]) -> None:
+        settings, (h,) = batch.settings, history
+        fits = (
+            self._has_kernel
+            and settings["momentum"] > 0
+            and settings["regularization_type"] == "L2"
+        )
+        scalars = [] if batch.divisor is None else [batch.divisor]
+        if not (fits and fused_update.takes_sgd([*batch.weights, *batch.grads, *h, *scalars])):
+            return super()._update(batch, h)
+        for group, members in batch.groups:
+            fused_update.sgd_(
+                batch.weights[members],
+                batch.grads[members],
+                h[members],
+                rate=float(group["lr"]) / settings["iter_size"],
+                momentum=settings["momentum"],
+                decay=group["weight_decay"] * settings["iter_size"],
+                divisor=batch.divisor,
+                skip=batch.skip,
+            )
+        foreach.copy_(batch.grads, h)
+        return batch.clear_if_skipped()
+
+    def _to_update(self, batch: Batch, h: list[Tensor]) -> None:
+        _add_to_momentum(batch, h)
+        foreach.copy_(batch.grads, h)
 
 
 class Nesterov(SGD):
     """`(1 + m) * new history - m * old history`, which is `lr * g + m * new history`."""
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        foreach.mul_(g, group["lr"])
-        foreach.mul_(h, group["momentum"])
-        foreach.add_(h, g)
-        foreach.add_(g, h, alpha=group["momentum"])
+    _has_kernel = False
+
+    def _to_update(self, batch: Batch, h: list[Tensor]) -> None:
+        _add_to_momentum(batch, h)
+        foreach.add_(batch.grads, h, alpha=batch.settings["momentum"])
 
 
 class AdaGrad(CaffeOptimizer):
+    """Divides by the root of the sum of all squared gradients so far, plus `delta`."""
+
     def __init__(self, params: Params, lr: float, delta: float = 1e-8, **common: Any) -> None:
         super().__init__(params, lr, {"delta": delta}, **common)
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        foreach.addcmul_(h, g, g)
-        _normalise(g, h, group["delta"], group["lr"])
+    def _to_update(self, batch: Batch, h: list[Tensor]) -> None:
+        foreach.addcmul_(h, batch.grads, batch.grads)
+        batch.normalise(h)
 
 
 class RMSProp(CaffeOptimizer):
+    """Divides by the root of a moving average of the squared gradients, plus `delta`."""
+
     def __init__(
         self, params: Params, lr: float, rms_decay: float = 0.99, delta: float = 1e-8, **common: Any
     ) -> None:
@@ -120,9 +159,9 @@ class RMSProp(CaffeOptimizer):
             raise DefinitionError("rms_decay must be at least 0 and below 1")
         super().__init__(params, lr, {"rms_decay": rms_decay, "delta": delta}, **common)
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor]) -> None:
-        _average_squares(h, g, group["rms_decay"])
-        _normalise(g, h, group["delta"], group["lr"])
+    def _to_update(self, batch: Batch, h: list[Tensor]) -> None:
+        batch.average_squares(h, batch.settings["rms_decay"])
+        batch.normalise(h)
 
 
 class AdaDelta(CaffeOptimizer):
@@ -135,14 +174,15 @@ class AdaDelta(CaffeOptimizer):
     ) -> None:
         super().__init__(params, lr, {"momentum": momentum, "delta": delta}, **common)
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor], h2: list[Tensor]) -> None:
-        _average_squares(h, g, group["momentum"])
-        ratio = foreach.add(h2, group["delta"])
-        foreach.div_(ratio, foreach.add(h, group["delta"]))
+    def _to_update(self, batch: Batch, h: list[Tensor], h2: list[Tensor]) -> None:
+        decay, delta = batch.settings["momentum"], batch.settings["delta"]
+        batch.average_squares(h, decay)
+        ratio = foreach.add(h2, delta)
+        foreach.div_(ratio, foreach.add(h, delta))
         foreach.sqrt_(ratio)
-        foreach.mul_(g, ratio)
-        _average_squares(h2, g, group["momentum"])
-        foreach.mul_(g, group["lr"])
+        foreach.mul_(batch.grads, ratio)
+        batch.average_squares(h2, decay)
+        foreach.mul_(batch.grads, batch.rates)
 
 
 class Adam(CaffeOptimizer):
@@ -164,13 +204,13 @@ class Adam(CaffeOptimizer):
         rule = {"momentum": momentum, "momentum2": momentum2, "delta": delta}
         super().__init__(params, lr, rule, **common)
 
-    def _to_update(self, group: Group, g: list[Tensor], h: list[Tensor], h2: list[Tensor]) -> None:
-        beta1, beta2, t = group["momentum"], group["momentum2"], group["iteration"]
-        foreach.mul_(h, beta1)
-        foreach.add_(h, g, alpha=1 - beta1)
-        _average_squares(h2, g, beta2)
-        foreach.copy_(g, h)
-        _normalise(g, h2, group["delta"], group["lr"] * math.sqrt(1 - beta2**t) / (1 - beta1**t))
+    def _to_update(self, batch: Batch, h: list[Tensor], h2: list[Tensor]) -> None:
+        beta1, beta2, t = (batch.settings[name] for name in ("momentum", "momentum2", "iteration"))
+        batch.fade(h, beta1)
+        foreach.add_(h, batch.grads, alpha=1 - beta1)
+        batch.average_squares(h2, beta2)
+        foreach.copy_(batch.grads, h)
+        batch.normalise(h2, math.sqrt(1 - beta2**t) / (1 - beta1**t))
 
 
 OPTIMIZERS: dict[str, tuple[type[CaffeOptimizer], tuple[str, ...]]] = {
@@ -183,21 +223,20 @@ OPTIMIZERS: dict[str, tuple[type[CaffeOptimizer], tuple[str, ...]]] = {
 }
 
 
-def _with_gradients(params: list[Tensor]) -> list[Tensor]:
+def _with_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Those that take part, and their gradients."""
+    members, grads = [], []
     for param in params:
-        if param.grad is None and param.requires_grad:
-            param.grad = torch.zeros_like(param)
-    return [param for param in params if param.grad is not None]
+        if (grad := param.grad) is None and param.requires_grad:
+            param.grad = grad = torch.zeros_like(param)
+        if grad is not None:
+            members.append(param)
+            grads.append(grad)
+    return members, grads
 
 
-def _average_squares(history: list[Tensor], values: list[Tensor], decay: float) -> None:
-    foreach.mul_(history, decay)
-    foreach.addcmul_(history, values, values, 1 - decay)
-
-
-def _normalise(values: list[Tensor], squares: list[Tensor], delta: float, rate: float) -> None:
-    """`values = rate * values / (sqrt(squares) + delta)`."""
-    roots = foreach.sqrt(squares)
-    foreach.add_(roots, delta)
-    foreach.div_(values, roots)
-    foreach.mul_(values, rate)
+def _add_to_momentum(batch: Batch, history: list[Tensor]) -> None:
+    """This leaves the gradients times their rates."""
+    foreach.mul_(batch.grads, batch.rates)
+    batch.fade(history, batch.settings["momentum"])
+    foreach.add_(history, batch.grads)

@@ -1,7 +1,7 @@
-"""Data-parallel training on torch.distributed's default group."""
+"""Data-parallel training on a group of torch.distributed."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -54,13 +54,27 @@ def join(device: torch.device, **rendezvous: Any) -> None:
 class Ranks:
     """This process among those that train together. Alone, every exchange is skipped."""
 
-    def __init__(self, device: torch.device, together: bool) -> None:
+    def __init__(
+        self, device: torch.device, together: bool, group: "dist.ProcessGroup | None" = None
+    ) -> None:
+        if group is not None and not (together and _is_group(group)):
+            raise UsageError(
+                "process_group must be a group of torch.distributed that holds this process, and "
+                "does not go with distributed=False"
+            )
         if together and under_torchrun() and not in_group():
             join(device)
-        together = together and in_group()
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if together else (0, 1)
+        self.rank, self.count, self._group = 0, 1, group
+        if together and in_group():
+            self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         # Numbers that the host needs go through gloo, so that it never waits for a GPU.
-        self._hosts = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.count > 1 else None
+        if self.count > 1:
+            self._hosts = dist.new_group(
+                None if group is None else dist.get_process_group_ranks(group),
+                TIMEOUT,
+                "gloo",
+                use_local_synchronization=group is not None,  # others make no such call
+            )
 
     def largest(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks."""
@@ -71,16 +85,20 @@ class Ranks:
         return values.tolist()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        self._exchange(tensors, lambda flat: dist.broadcast(flat, 0))
-
-    def average(self, tensors: Sequence[Tensor]) -> None:
-        self._exchange(tensors, lambda flat: dist.all_reduce(flat.div_(self.count)))
-
-    def _exchange(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+        """Give every rank the values of rank 0."""
         for bucket in _buckets(tensors) if self.count > 1 else ():
             flat = torch.cat(bucket)
-            collective(flat)
+            dist.broadcast(flat, group=self._group, group_src=0)
             foreach.copy_(bucket, flat.split([len(tensor) for tensor in bucket]))
+
+    def start_average(self, flat: Tensor) -> "dist.Work":
+        work: dist.Work = dist.all_reduce(flat.div_(self.count), group=self._group, async_op=True)
+        return work
+
+
+def _is_group(group: object) -> bool:
+    """To a process that it leaves out, `new_group` gives a number."""
+    return in_group() and isinstance(group, dist.ProcessGroup)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ..errors import DefinitionError, FormatError, UnsupportedError
+from ..errors import DefinitionError, FormatError, UnsupportedError, did_you_mean, quoted
 from ..formats import Definition, parse_definition, read_definition
 from ..formats.files import (
     FilePath,
@@ -18,8 +18,11 @@ from ..formats.files import (
 from ..formats.prototxt import is_solver, parse_solver
 from ..formats.schema import Message
 from ..graph.state import TEST, TRAIN
+from .detection import check_ap_version
 
 SolverLike = FilePath | Message
+
+EVAL_TYPES = ("classification", "detection")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,16 @@ class SolverFile:
             raise FormatError(
                 f"{self.source}: this is not a solver; a net's prototxt goes in a solver's `net`"
             ) from None
+        with self.named_in_errors():
+            self._check_evaluation()
+
+    def _check_evaluation(self) -> None:
+        """The forks find a mistake here only when they first test."""
+        if (kind := self.param.eval_type) not in EVAL_TYPES:
+            hint = did_you_mean(kind, EVAL_TYPES)
+            raise UnsupportedError(f"eval_type is {kind!r}{hint}, not one of {quoted(EVAL_TYPES)}")
+        if kind == "detection":
+            check_ap_version(self.param.ap_version)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

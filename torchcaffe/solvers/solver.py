@@ -1,33 +1,35 @@
 """Caffe's training loop."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ..core.devices import Device, gpu_or_cpu, usable_device
+from ..core.devices import Device, usable_device
 from ..core.options import listed
-from ..core.precision import exact
+from ..core.precision import Precision, chosen_precision, exact
 from ..errors import DivergenceError, UsageError, warn
 from ..formats.files import FilePath
-from ..formats.schema import enum_name
-from ..log import logger
+from ..layers.forks.detection.ssd.results import writing_results
 from ..net import Net
 from .interrupts import holding_signals
 from .losses import Losses
 from .optimizers import CaffeOptimizer
-from .ranks import Ranks, local_rank, under_torchrun
+from .passes import Passes
+from .placement import choose_device
+from .randomness import Randomness
+from .ranks import Ranks
+from .report import Recorder, Report
 from .schedule import LRPolicy
-from .scores import MeanOutputs, current_outputs, scores
+from .scores import MeanOutputs
 from .settings import NetChoice, SolverFile, SolverLike
 from .snapshots import Snapshots
 from .starting import initial_weights, weights_files
-from .updater import Updater
-
-Recorder = Callable[[str, float, int], object]
+from .updater import Updater, weights_of
 
 _PATIENCE = 1.0  # seconds, after which a second Ctrl-C ends the passes
 
@@ -36,8 +38,11 @@ class Solver:
     """Trains as Caffe does, from a solver file or a SolverParameter.
 
     `weights` replaces the file's own. Without `device`, its `solver_mode` decides. Under
-    torchrun, or in a process group, the ranks train together, unless `distributed` is false.
-    The other options go to each Net.
+    torchrun, or in a process group, the ranks train together, unless `distributed` is false;
+    `process_group` narrows them down. With `generator`, the run's random numbers follow from it
+    alone, and torch's own are left as they are. `cuda_graphs=False` keeps the passes eager.
+    `write_results` lets DetectionOutput write its files during tests. The other options go to
+    each Net.
     """
 
     def __init__(
@@ -47,23 +52,28 @@ class Solver:
         *,
         device: Device | None = None,
         dtype: torch.dtype = torch.float32,
+        precision: Precision = "fp32",
         mixed_precision: bool = False,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         fork_options: Iterable[str] = (),
         allow_python: bool = False,
         distributed: bool = True,
+        process_group: "dist.ProcessGroup | None" = None,
+        generator: torch.Generator | None = None,
+        cuda_graphs: bool = True,
+        write_results: bool = False,
         stop_on_divergence: bool = False,
     ) -> None:
         self._file = file = solver if isinstance(solver, SolverFile) else SolverFile(solver)
         self.param = param = file.param
         training, tests = file.nets()
         self.device = usable_device(choose_device(file, device), dtype)
-        self._ranks = ranks = Ranks(self.device, distributed)
+        self._ranks = ranks = Ranks(self.device, distributed, process_group)
         self.rank = ranks.rank
         given = [weights] if isinstance(weights, str | PathLike) else weights
         files = weights_files(param.weights if given is None else given)
         stored = initial_weights(files, file.source)
-        fork_options = listed(fork_options)
+        fork_options, precision = listed(fork_options), chosen_precision(precision, mixed_precision)
 
         def build(choice: NetChoice, share: tuple[int, int] = (0, 1)) -> Net:
             tops = {top for layer in choice.definition.message.layer for top in layer.top}
@@ -74,22 +84,24 @@ class Solver:
                 fork_options=fork_options,
                 allow_python=allow_python,
                 share=share,
-                mixed_precision=mixed_precision,
+                precision=precision,
                 device=self.device,
                 dtype=dtype,
                 **choice.options,
             )
 
         # The ranks build from one seed, so that they shuffle alike, and then go their own ways.
+        self._random = random = Randomness(self.device, generator)
         seed = param.random_seed
-        if seed < 0 and ranks.count > 1:
-            (seed,) = ranks.largest(int(torch.randint(2**62, (), device="cpu")))
+        if generator is not None or (seed < 0 and ranks.count > 1):
+            (seed,) = ranks.largest(random.draw_seed())
         if seed >= 0:
-            torch.manual_seed(seed)
-        self.net = build(training, (ranks.rank, ranks.count))
-        self.test_nets = [build(choice) for choice in tests if ranks.rank == 0]
+            random.seed(seed)
+        with random.in_use():
+            self.net = build(training, (ranks.rank, ranks.count))
+            self.test_nets = [build(choice) for choice in tests if ranks.rank == 0]
         if ranks.rank:
-            torch.manual_seed(seed + ranks.rank)
+            random.seed(seed + ranks.rank)
         for net in self.test_nets:
             net.debug_info = param.debug_info
 
@@ -98,12 +110,15 @@ class Solver:
         self._snapshots.check_names()
         if param.snapshot and ranks.rank == 0:
             self._snapshots.check_writable()
+        self._passes, self._write_results = Passes(self.net, ranks, cuda_graphs), write_results
         self._losses = Losses(param.average_loss, self.device)
-        self._stop_on_divergence, self._warned, self._under_way = stop_on_divergence, False, False
+        self._stop_on_divergence, self._under_way = stop_on_divergence, False
+        self._warnings: set[str] = set()
         self._wants_stop = self._wants_snapshot = self._stopped = False
-        self._last_display = (0, 0.0)
         self._callbacks: list[tuple[Callable[[], object], Callable[[], object]]] = []
-        self._recorders: list[Recorder] = []
+        updater = self._updater
+        self._report = Report(self.rank, lambda: updater.iteration)
+        self._log, self._record = self._report.log, self._report.record
 
     def __getstate__(self) -> NoReturn:
         raise UsageError(
@@ -130,11 +145,18 @@ class Solver:
 
     @property
     def optimizer(self) -> CaffeOptimizer:
+        """The update rule, on the net's parameters."""
         return self._updater.optimizer
 
     @property
     def scheduler(self) -> LRPolicy:
+        """The rate policy."""
         return self._updater.scheduler
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the last iteration's passes ran as a CUDA graph."""
+        return self._passes.captured is not None and self._passes.captured.is_replaying
 
     def add_callback(
         self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
@@ -144,13 +166,14 @@ class Solver:
 
     def add_recorder(self, record: Recorder) -> None:
         """Call `record(name, value, iteration)` for each loss, rate and score that is logged."""
-        self._recorders.append(record)
+        self._report.recorders.append(record)
 
     def request_stop(self) -> None:
         """Stop after this iteration. Safe in a signal handler or another thread, on any rank."""
         self._wants_stop = True
 
     def request_snapshot(self) -> None:
+        """Take a snapshot after this iteration. It is as safe as `request_stop`."""
         self._wants_snapshot = True
 
     # Training
@@ -174,10 +197,10 @@ class Solver:
         if self._stopped:
             return self._log("Optimization stopped early.")
         if self._is_due(param.display):
-            with holding_signals(_PATIENCE):
+            with holding_signals(_PATIENCE), self._random.in_use():
                 self.net.forward_from_to(0, len(self.net.layers) - 1)
             self._losses.add(self.net.loss, self.iter)
-            self._log(f"Iteration {self.iter}, loss = {self._record_loss():g}")
+            self._log(f"Iteration {self.iter}, loss = {self._report.record_loss(self.loss):g}")
             self._check_losses()
         if self._is_due(param.test_interval):
             self._test_all()
@@ -192,8 +215,9 @@ class Solver:
             self._snapshots.check_coming(range(first, self.iter + iterations + 1, interval))
         if iterations > 0 and not self._under_way:
             _ = self.scheduler  # a bad policy should show before the first test
-            self._ranks.broadcast(self._updater.weights())
-            self._last_display, self._under_way = (self.iter, time.perf_counter()), True
+            self._ranks.broadcast(weights_of(self.net))
+            self._report.start_clock()
+            self._under_way = True
         for _ in range(iterations):
             self._iterate()
             if self._stopped:
@@ -201,8 +225,11 @@ class Solver:
 
     def _iterate(self) -> None:
         param = self.param
-        self.net.clear_param_diffs()
-        if self._is_due(param.test_interval) and (self.iter or param.test_initialization):
+        tests = self._is_due(param.test_interval) and (self.iter or param.test_initialization)
+        cleared = bool(self._callbacks)  # they may write to the diffs
+        if cleared or tests:  # otherwise nobody can see the zeros
+            self.net.clear_param_diffs()
+        if tests:
             self._test_all()
             if self._stopped:
                 return
@@ -210,22 +237,22 @@ class Solver:
             on_start()
         # The passes change BatchNorm's statistics, which are weights too.
         with holding_signals(_PATIENCE):
-            self._learn()
+            self._learn(cleared)
             if saved := self._is_due(param.snapshot):
                 self._check_losses()
                 self.snapshot()
         self._obey_requests(saved)
 
-    def _learn(self) -> None:
+    def _learn(self, cleared: bool) -> None:
         param, net = self.param, self.net
         display = self._is_due(param.display)
         net.debug_info = display and param.debug_info and self.rank == 0
-        first, *others = (net.forward_backward() for _ in range(param.iter_size))
-        self._losses.add(sum(others, first) / param.iter_size if others else first, self.iter)
+        with self._random.in_use():
+            self._losses.add(self._passes.run(param.iter_size, cleared), self.iter)
         if display:
-            self._display()
-        if self._ranks.count > 1:
-            self._ranks.average(self._updater.gradients())
+            self._report.progress(net, self.loss, param.display)
+        if display and self._passes.scale:
+            self._log(str(self._passes.scale))
         for _, on_gradients_ready in self._callbacks:
             on_gradients_ready()
         self.apply_update()
@@ -237,16 +264,31 @@ class Solver:
         display, scheduler = self._is_due(self.param.display), self.scheduler
         if self.param.lr_policy == "multistep" and scheduler.coming_step != scheduler.current_step:
             self._log(f"MultiStep Status: Iteration {self.iter}, step = {scheduler.coming_step}")
+        if self.param.lr_policy == "plateau":
+            self._watch_for_plateau(display)
         if display:
             self._log(f"Iteration {self.iter}, lr = {self._record('train/lr', self.lr):g}")
         with holding_signals(), exact(self.device):
-            self._updater.update()
+            overflow, self._passes.overflow = self._passes.overflow, None
+            self._updater.update(skip=overflow)
         norm, limit = self.optimizer.gradient_norm, self.param.clip_gradients
         if norm is not None and (display or norm.is_cpu) and norm > limit:
             self._log(
                 f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by "
                 f"scale factor {limit / norm:g}"
             )
+
+    def _watch_for_plateau(self, display: bool) -> None:
+        scheduler, status = self.scheduler, f"Plateau Status: Iteration {self.iter}"
+        if (loss := self.loss) is None:  # a script has run the passes
+            loss = self.net.loss.clone()
+        self._ranks.broadcast([loss])  # so that all lower their rate together
+        before = scheduler.current_step
+        scheduler.observe(loss)
+        if scheduler.current_step != before:
+            self._log(f"{status}, step = {scheduler.current_step}")
+        if display and scheduler.plateau.iter_last_event > self.iter - self.param.display:
+            self._log(f"{status}, current minimum_loss = {scheduler.plateau.minimum_loss:g}")
 
     def _obey_requests(self, just_saved: bool = False) -> None:
         asked = (self._wants_stop, self._wants_snapshot)
@@ -265,7 +307,7 @@ class Solver:
     # Testing
 
     def test(self, index: int = 0) -> dict[str, Tensor]:
-        """Run a test net on the present weights, and return the mean of each output."""
+        """Run a test net on the present weights, and return each output's mean, or its mAP."""
         return self._test(index, interruptible=False)
 
     def _test_all(self) -> None:
@@ -278,19 +320,23 @@ class Solver:
         self._log(f"Iteration {self.iter}, Testing net (#{index})")
         net = self.test_nets[index]
         net.share_with(self.net)
-        means = MeanOutputs(net)
+        means = MeanOutputs(net, net.outputs if self.param.eval_type == "detection" else ())
         for _ in range(self.param.test_iter[index]):
             if interruptible:
                 self._obey_requests()
                 if self._stopped:
                     self._log("Test interrupted.")
                     return {}
-            means.run_batch()
+            with self._random.in_use(), writing_results() if self._write_results else nullcontext():
+                means.run_batch()
         tag = f"test{index or ''}"
         if self.param.test_compute_loss:
             self._log(f"Test loss: {self._record(f'{tag}/total_loss', means.loss):g}")
-        self._log_outputs("Test", tag, net, means.outputs)
-        return {name: mean.to(net.dtype) for name, mean in means.outputs.items()}
+        self._report.outputs("Test", tag, net, means.outputs)
+        precisions = means.precisions(self.param.ap_version)
+        self._report.detections(tag, precisions, self.param.show_per_class_result)
+        results = {name: torch.tensor(found.mean) for name, found in precisions.items()}
+        return {name: x.to(self.device, net.dtype) for name, x in (means.outputs | results).items()}
 
     # Snapshots
 
@@ -312,55 +358,23 @@ class Solver:
             self._snapshots.restore(path)
             self._under_way = False
 
-    # Reporting
-
-    def _display(self) -> None:
-        loss, now = self._record_loss(), time.perf_counter()  # in this order, to wait for a GPU
-        done, lapse = self.iter - self._last_display[0], now - self._last_display[1]
-        self._last_display = (self.iter, now)
-        pace = f"{done / (lapse or 1):g} iter/s, {lapse:g}s/{self.param.display} iters"
-        self._log(f"Iteration {self.iter} ({pace}), loss = {loss:g}")
-        self._log_outputs("Train", "train", self.net, current_outputs(self.net))
-
-    def _log_outputs(self, kind: str, tag: str, net: Net, outputs: dict[str, Tensor]) -> None:
-        for number, score in enumerate(scores(net, outputs)):
-            self._log(f"    {kind} net output #{number}: {score}")
-            if outputs[score.name].numel() == 1:
-                self._record(f"{tag}/{score.name}", score.value)
-
-    def _record_loss(self) -> float:
-        return self._record("train/total_loss", float(self.loss))  # type: ignore[arg-type]
-
-    def _record(self, name: str, value: float) -> float:
-        for record in self._recorders if self.rank == 0 else ():
-            record(name, value, self.iter)
-        return value
-
-    def _log(self, line: str) -> None:
-        if self.rank == 0:
-            logger.info("%s", line, stacklevel=2)
+    # Divergence
 
     def _check_losses(self) -> None:
         """Report a loss that was not finite. This waits for the device."""
-        if (first := self._losses.first_not_finite()) is None:
-            return
-        text = (
-            f"{self._file.source}: the loss became NaN or infinite at iteration {first}; lower "
-            "base_lr or set clip_gradients, and check the data and that labels are in range"
+        advice = (
+            "lower base_lr or set clip_gradients, and check the data and that labels are in range"
         )
-        if self._stop_on_divergence and self._updater.has_lost_weights():
+        if stalled := bool(self._passes.scale and self._passes.scale.is_exhausted()):
+            fault = "float16 overflows at any loss scale, so every update is skipped"
+            advice = f"use the precision bf16, or {advice}"
+        elif (first := self._losses.first_not_finite()) is not None:
+            fault = f"the loss became NaN or infinite at iteration {first}"
+        else:
+            return
+        text = f"{self._file.source}: {fault}; {advice}"
+        if self._stop_on_divergence and (stalled or self._updater.has_lost_weights()):
             raise DivergenceError(text)
-        if not self._warned:
-            self._warned = True
+        if text not in self._warnings:
+            self._warnings.add(text)
             warn(text)
-
-
-def choose_device(file: SolverFile, given: Device | None) -> Device:
-    """Like Caffe's command, take a GPU only where `solver_mode` is written out."""
-    param = file.param
-    if given is not None:
-        return f"cuda:{local_rank()}" if str(given) == "cuda" and under_torchrun() else given
-    if param.HasField("solver_mode") and enum_name(param, "solver_mode") == "GPU":
-        first = next(iter(param.device_id), 0)
-        return gpu_or_cpu(local_rank() if under_torchrun() else first, file.source)
-    return "cpu"
