@@ -40,7 +40,10 @@ def chain(folder, length):
 
 
 def training(title, folder, prototxt, shape, lmdb=False):
-    """The TRAIN net on one batch, which Input layers or an LMDB hold."""
+    """The TRAIN net on one batch, which Input layers or an LMDB hold.
+
+    A deploy net is made one for training: its Softmax becomes a loss, and its BatchNorms learn.
+    """
     definition, rng = formats.read_definition(MODELS / prototxt).message, np.random.default_rng(0)
     state, net = State.of(definition, "train", 0, None), type(definition)()
     pixels = rng.integers(256, size=shape, dtype=np.uint8)
@@ -51,10 +54,15 @@ def training(title, folder, prototxt, shape, lmdb=False):
     net.layer.extend(
         spec
         for spec in definition.layer
-        if state.keeps(spec) and spec.type not in ("Data", "Accuracy")
+        if state.keeps(spec) and spec.type not in ("Data", "Input", "Accuracy")
     )
     for spec in net.layer:
         spec.ClearField("param")  # torch.optim.SGD gets no multipliers
+        if spec.type == "BatchNorm":
+            spec.batch_norm_param.ClearField("use_global_stats")
+        if spec.type == "Softmax":
+            spec.type = "SoftmaxWithLoss"
+            spec.bottom.append("label")
         if spec.type == "Dropout":  # it draws its mask as ever, but the runners can agree
             spec.dropout_param.dropout_ratio = 1e-12
     job = _files(title, folder, net)

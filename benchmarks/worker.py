@@ -107,7 +107,11 @@ def torch_loop(job):
     batch = {name: torch.tensor(values) for name, values in np.load(job["batch"]).items()}
     shapes = {name: values.shape for name, values in batch.items()}
     model = torchcaffe.load(job["prototxt"], job["weights"], phase="train", input_shapes=shapes)
-    step = training_step(ByHand(model) if job["by_hand"] else model, batch["data"], batch["label"])
+    model = ByHand(model) if job["by_hand"] else model
+    if job.get("channels_last"):
+        model = model.to(memory_format=torch.channels_last)
+        batch["data"] = batch["data"].to(memory_format=torch.channels_last)
+    step = training_step(model, batch["data"], batch["label"])
     return lambda: step()[job["output"]].detach()
 
 
