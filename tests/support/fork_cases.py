@@ -55,7 +55,12 @@ def _smooth_l1(count, sigma):
         f"smooth_l1_loss_param {{ sigma: {sigma} }}",
     )
     return Case(
-        "SmoothL1Loss", block, bottoms, lambda *b: loops.smooth_l1(*b, sigma=sigma), discrete=(2, 3)
+        "SmoothL1Loss",
+        block,
+        bottoms,
+        lambda *b: loops.smooth_l1(*b, sigma=sigma),
+        discrete=(2, 3),
+        true_gradient=count != 3,  # inside weights alone are left out of it
     )
 
 

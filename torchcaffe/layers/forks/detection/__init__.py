@@ -1,3 +1,17 @@
-"""SSD, Faster R-CNN, R-FCN and YOLO."""
+"""SSD, the R-CNN family and YOLO."""
 
-from . import fast_rcnn, proposal, rfcn, ssd, yolo  # noqa: F401
+from . import (  # noqa: F401
+    bottom_up,
+    cascade,
+    fast_rcnn,
+    mnc,
+    ohem,
+    proposal,
+    rfcn,
+    roi_align,
+    rotated,
+    smooth_l1,
+    ssd,
+    upsample,
+    yolo,
+)

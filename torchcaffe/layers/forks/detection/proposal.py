@@ -86,8 +86,9 @@ class Proposal(ChoosesBoxes):
 
 
 def is_proposal_layer(spec: Message) -> bool:
-    settings = spec.python_param
-    return (settings.module, settings.layer) == ("rpn.proposal_layer", "ProposalLayer")
+    """FPN and others keep the name for a layer of their own, with other bottoms."""
+    named = spec.python_param.module, spec.python_param.layer
+    return named == ("rpn.proposal_layer", "ProposalLayer") and len(spec.bottom) == 3
 
 
 @fork_layer("Python", is_proposal_layer)
@@ -151,7 +152,8 @@ def _read_param_str(text: str) -> dict[str, Sequence[float]]:
     if rest := _ENTRY.sub("", text).strip("{}, \t\r\n"):
         raise UnsupportedError(
             f"{rest!r} in param_str is not supported; it may hold feat_stride, and scales and "
-            "ratios in square brackets. Type 'Proposal' has more settings"
+            "ratios in square brackets. Type 'Proposal' has more settings. To run the project's "
+            "own module, put it on PYTHONPATH and pass allow_python=True, or --allow-python"
         )
     if "feat_stride" not in settings:
         raise DefinitionError("param_str must give feat_stride")

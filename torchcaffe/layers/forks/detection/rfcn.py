@@ -1,5 +1,7 @@
 """R-FCN's PSROIPooling."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,11 @@ from ....formats.schema import Message
 from ....kernels.modes import can_read
 from ...base import Diffs, Layer
 from ...context import Context
+from ...forms import Form
+from ...plain import detection as plain
+from ...plain.detection import bin_edges, round_as_c
 from ...registry import fork_layer
-from .rois import bin_edges, bin_spans, check_rois, read_rois, round_as_c
+from .rois import bin_spans, check_rois, read_rois
 
 
 @fork_layer("PSROIPooling", block="psroi_pooling_param")
@@ -72,6 +77,9 @@ class PSROIPooling(Layer):
         sums = g.permute(2, 3, 0, 1)[..., None] * rows[:, None, :, None, :]
         maps = (columns.mT @ sums.flatten(3)).unflatten(3, (self.output_dim, batch, height))
         return maps.permute(4, 3, 0, 1, 5, 2).reshape(ctx.shapes[0]), None
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.PSROIPooling(self.output_dim, self.group_size, self.spatial_scale)
 
     def _weights(self, low: Tensor, high: Tensor, length: int, like: Tensor) -> Tensor:
         """(R, bins, length): 1 / a bin's size in its cells, and 0 elsewhere."""

@@ -1,7 +1,8 @@
-"""The layers of YOLO's ports: Upsample, Reorg and Yolov3DetectionOutput."""
+"""The layers of YOLO's ports: Reorg, and the decoders of YOLOv2 and YOLOv3."""
+
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ....core.shapes import Shape, require_axes, show
@@ -9,43 +10,12 @@ from ....errors import DefinitionError, ShapeError, quoted
 from ....formats.schema import Message, given
 from ...base import MANY, Layer
 from ...context import Context
+from ...forms import Form
 from ...helpers import copied
+from ...plain import detection as plain
 from ...registry import fork_layer
 from .choosing import ChoosesBoxes
 from .nms import suppress
-
-
-@fork_layer("Upsample", block="upsample_param")
-class Upsample(Layer):
-    """YOLO's, with one bottom: repeats each value `scale` times along the last two axes."""
-
-    def __init__(self, spec: Message) -> None:
-        settings = spec.upsample_param
-        if others := [field.name for field, _ in settings.ListFields() if field.name != "scale"]:
-            raise DefinitionError(
-                f"SegNet's {quoted(others)} need a pooling mask as a second bottom; with one "
-                "bottom, give only scale"
-            )
-        self.scale: int = settings.scale
-        if not self.scale:  # the forks' default is 1 or 2, and some size the top in other ways
-            raise DefinitionError(
-                "give a scale above 0, as in upsample_param { scale: 2 }; the forks differ in its "
-                "default. SegNet's Upsample needs a pooling mask as a second bottom"
-            )
-
-    def reshape(self, x: Shape) -> list[Shape]:
-        if len(x) < 2:
-            raise ShapeError(f"the bottom needs at least 2 axes, but has shape {show(x)}")
-        return [(*x[:-2], x[-2] * self.scale, x[-1] * self.scale)]
-
-    def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        if x.dim() == 4 and self.scale in (2, 4, 8, 16, 32):  # whose inverses torch has exactly
-            return F.interpolate(x, scale_factor=float(self.scale))
-        return x.repeat_interleave(self.scale, -1).repeat_interleave(self.scale, -2)
-
-    def backward(self, ctx: Context, g: Tensor) -> Tensor:
-        *outer, height, width = ctx.shapes[0]
-        return g.reshape(*outer, height, self.scale, width, self.scale).sum((-3, -1))
 
 
 @fork_layer("Reorg", block="reorg_param")
@@ -88,6 +58,60 @@ class Reorg(Layer):
         if self.reverse:
             return batch, channels // s**2, height * s, width * s
         return batch, channels * s**2, height // s, width // s
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        return plain.Reorg(self.stride, self.reverse)
+
+
+_YOLOV2_FIELDS = ("side", "num_box", "coords", "nms_threshold", "biases", "label_map_file")
+
+
+@fork_layer(
+    "DetectionOutput", lambda spec: bool(given(spec.detection_output_param, *_YOLOV2_FIELDS))
+)
+class Yolov2DetectionOutput(ChoosesBoxes):
+    """caffe-yolov2's: decodes one image's head to rows of 0, class, score, centre and size."""
+
+    def __init__(self, spec: Message) -> None:
+        settings = spec.detection_output_param
+        own = (*_YOLOV2_FIELDS, "num_classes", "confidence_threshold")
+        if others := [field.name for field, _ in settings.ListFields() if field.name not in own]:
+            raise DefinitionError(f"it mixes caffe-yolov2's settings with SSD's {quoted(others)}")
+        self.side: int = settings.side
+        self.num_classes: int = settings.num_classes
+        self.num_box: int = settings.num_box
+        self.nms_threshold: float = settings.nms_threshold
+        is_given = settings.HasField("confidence_threshold")
+        self.confidence_threshold: float = settings.confidence_threshold if is_given else 0.01
+        if not (self.num_classes and self.num_box):
+            raise DefinitionError("give num_classes; it and num_box must be above 0")
+        if len(settings.biases) < 2 * self.num_box:
+            raise DefinitionError(f"give two biases for each of its {self.num_box} boxes")
+        self._biases = list(settings.biases[: 2 * self.num_box])
+
+    def reshape(self, head: Shape) -> list[Shape]:
+        require_axes(head, 4)
+        channels = self.num_box * (5 + self.num_classes)
+        if head[0] != 1 or head[1] % self.num_box or head[1] < channels:
+            raise ShapeError(f"it takes one image with {channels} channels, but has {show(head)}")
+        if head[2:] != (self.side, self.side):
+            raise ShapeError(f"side is {self.side}, but the shape is {show(head)}; set side to fit")
+        return [(1, 1, 1, 7)]
+
+    def choose(self, head: Tensor) -> Tensor:
+        values = head[0].permute(1, 2, 0).unflatten(2, (self.num_box, -1))
+        scores, labels = values[..., 5 : 5 + self.num_classes].softmax(3).max(3)
+        scores = scores * values[..., 4].sigmoid()
+        found = row, column, box = (scores >= self.confidence_threshold).nonzero(as_tuple=True)
+        if not len(box):
+            return head.new_tensor([[[[0, *[-1] * 6]]]])
+        centre = (torch.stack([column, row], 1) + values[found][:, :2].sigmoid()) / self.side
+        size = values[found][:, 2:4].exp() * head.new_tensor(self._biases).view(-1, 2)[box]
+        size = size / self.side
+        rows = torch.column_stack([box * 0, labels[found], scores[found], centre, size])
+        # As in the fork, all classes compete, and the earlier cell wins whatever its score.
+        corners = torch.cat([centre - size / 2, centre + size / 2], 1).clamp(0, 1)
+        return rows[suppress(corners, self.nms_threshold, inclusive=True)][None, None]
 
 
 @fork_layer("Yolov3DetectionOutput", block="yolov3_detection_output_param")
