@@ -95,7 +95,7 @@ def test_cuda_gets_pinned_bytes_on_a_side_stream_and_waits_for_them(monkeypatch)
         calls.append("leave")
 
     side = SimpleNamespace(record_event=noting("record", "event"))
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: side)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_, **__: side)
     monkeypatch.setattr(torch.cuda, "stream", stream)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: SimpleNamespace(wait_event=noting("wait"))

@@ -35,7 +35,8 @@ class Uploader:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
+        # torch deals streams from a small pool for each priority, and graphs capture on the usual.
+        return torch.cuda.Stream(self.device, priority=-1)
 
     def buffer(self, shape: Shape, dtype: torch.dtype) -> Tensor:
         """Host memory that is sent without another copy."""

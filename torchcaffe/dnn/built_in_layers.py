@@ -15,7 +15,7 @@ from ..layers.forks.detection.ssd.detection_output import DetectionOutput
 from ..layers.forks.detection.ssd.opencv import OpenCVDetectionOutput, OpenCVPriorBox
 from ..layers.forks.detection.ssd.prior_box import PriorBox
 from ..layers.forks.face import unit_norm
-from ..layers.forks.segmentation import segnet
+from ..layers.forks.segmentation import unpooling
 from ..layers.helpers import as_tuple, differ_only_in_ones
 from ..layers.registry import find_layer_type, find_variant
 from ..layers.stock import eltwise, mvn, pooling, scale, views
@@ -40,7 +40,7 @@ class HardSwish(Layer):
         return F.hardswish(x)
 
 
-class MaxUnpool(segnet.Unpool):
+class MaxUnpool(unpooling.Unpool):
     """The top has the size of a third bottom, or else the one that the pooling's window gives."""
 
     type = "MaxUnpool"

@@ -21,10 +21,12 @@ class Layer:
 
     @property
     def preferableTarget(self) -> int:
+        """The net's target."""
         return self._contents.target
 
     @property
     def blobs(self) -> tuple[Array, ...]:
+        """Its weights, as arrays. Assign to replace them."""
         return self._entry.arrays()
 
     @blobs.setter

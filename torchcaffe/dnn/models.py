@@ -66,42 +66,52 @@ class Model(Holder):
         self._swap, self._crop = swapRB, crop
 
     def setInputSize(self, size: Any = None, height: int = 0, *, width: int = 0) -> Self:
+        """The width and the height that pictures get."""
         self._size = (width or size, height) if height else tuple(size)
         return self
 
     def setInputMean(self, mean: Any) -> Self:
+        """The mean to subtract."""
         self._mean = mean
         return self
 
     def setInputScale(self, scale: Any) -> Self:
+        """The factor to apply after the mean."""
         self._scale = scale
         return self
 
     def setInputCrop(self, crop: bool) -> Self:
+        """Keep a picture's proportions, and crop its centre."""
         self._crop = crop
         return self
 
     def setInputSwapRB(self, swapRB: bool) -> Self:
+        """Swap the first channel and the third."""
         self._swap = swapRB
         return self
 
     def setOutputNames(self, outNames: Sequence[str]) -> Self:
+        """The layers whose tops `predict` gives."""
         self._outputs = list(outNames)
         return self
 
     def setPreferableBackend(self, backendId: int) -> Self:
+        """As in Net."""
         self._net.setPreferableBackend(backendId)
         return self
 
     def setPreferableTarget(self, targetId: int) -> Self:
+        """As in Net."""
         self._net.setPreferableTarget(targetId)
         return self
 
     def enableWinograd(self, useWinograd: bool) -> Self:
+        """Accepted, without effect."""
         return self
 
     @raising_cv2_errors()
     def predict(self, frame: Array, outs: Any = None) -> tuple[Array, ...]:
+        """Prepare a picture as set, and give the outputs."""
         if not (self._size and all(self._size)):
             raise UsageError(
                 f"{self._contents.source}: the input's size is open; call setInputSize"
@@ -125,13 +135,17 @@ class Model(Holder):
 
 
 class ClassificationModel(Model):
+    """A Model that gives the best class of a picture."""
+
     _softmax = False
 
     def setEnableSoftmaxPostProcessing(self, enable: bool) -> Self:
+        """Have `classify` apply a softmax to the scores."""
         self._softmax = enable
         return self
 
     def getEnableSoftmaxPostProcessing(self) -> bool:
+        """Whether `classify` applies a softmax."""
         return self._softmax
 
     def classify(self, frame: Array) -> tuple[int, float]:
@@ -144,13 +158,17 @@ class ClassificationModel(Model):
 
 
 class DetectionModel(Model):
+    """A Model that gives classes, scores and boxes."""
+
     _across_classes = False
 
     def setNmsAcrossClasses(self, value: bool) -> Self:
+        """Let boxes of different classes suppress each other."""
         self._across_classes = value
         return self
 
     def getNmsAcrossClasses(self) -> bool:
+        """Whether boxes of different classes suppress each other."""
         return self._across_classes
 
     @raising_cv2_errors()
@@ -180,12 +198,16 @@ class DetectionModel(Model):
 
 
 class SegmentationModel(Model):
+    """A Model that gives a class for each pixel."""
+
     def segment(self, frame: Array, mask: Any = None) -> Array:
         """The best class at each position of the first output."""
         return self.predict(frame)[0][0].argmax(0).astype(np.uint8)
 
 
 class KeypointsModel(Model):
+    """A Model that gives points."""
+
     @raising_cv2_errors()
     def estimate(self, frame: Array, thresh: float = 0.5) -> Array:
         """Each heat map's peak in the frame, or (-1, -1). The last map is the background's."""

@@ -100,11 +100,13 @@ class Net(Structure):
         return tuple(tuple(next(results) for _ in names) for names in tops)
 
     def getParam(self, layer: int | str = "", numParam: int = 0, *, layerName: str = "") -> Array:
+        """One of a layer's weights."""
         return self._blobs_with(layerName or layer, numParam)[numParam]
 
     def setParam(
         self, layer: int | str = "", numParam: int = 0, blob: Any = None, *, layerName: str = ""
     ) -> None:
+        """Replace one of a layer's weights."""
         layer = layerName or layer
         blobs = self._blobs_with(layer, numParam)
         blobs[numParam] = blob

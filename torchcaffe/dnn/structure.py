@@ -41,9 +41,11 @@ class Structure(Holder):
         self._registered: list[int] = []  # the ids that registerOutput gave
 
     def empty(self) -> bool:
+        """Whether the net has no layers."""
         return len(self._layers) == 1
 
     def getLayerNames(self) -> tuple[str, ...]:
+        """The layers' names, in order."""
         return tuple(layer.name for layer in self._layers[1:])
 
     def getLayerId(self, layer: str) -> int:
@@ -52,12 +54,15 @@ class Structure(Holder):
 
     @raising_cv2_errors()
     def getLayer(self, layerId: int | str | None = None, *, layerName: str | None = None) -> Layer:
+        """A layer, by its number or its name."""
         return Layer(self._entry(layerName if layerId is None else layerId), self._contents)
 
     def getLayerTypes(self) -> tuple[str, ...]:
+        """The types that it uses, by OpenCV's names."""
         return tuple(sorted({layer.type or "__NetInputLayer__" for layer in self._layers}))
 
     def getLayersCount(self, layerType: str) -> int:
+        """How many layers have that type."""
         return sum((layer.type or "__NetInputLayer__") == layerType for layer in self._layers)
 
     def getUnconnectedOutLayers(self) -> Array:
@@ -71,6 +76,7 @@ class Structure(Holder):
         return np.array(ids, np.int32)
 
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        """The names of the layers whose tops nothing reads."""
         return tuple(self._layers[index].name for index in self.getUnconnectedOutLayers())
 
     @raising_cv2_errors()
@@ -126,6 +132,7 @@ class Structure(Holder):
 
     @raising_cv2_errors()
     def dumpToFile(self, path: FilePath) -> None:
+        """Write what `dump` gives."""
         with replacing(path) as temporary:
             temporary.write_text(self.dump(), encoding="utf-8")
 

@@ -15,9 +15,9 @@ DEFAULT_ONLY = {
     ("DataParameter", "shuffle"): "shuffle the database when you make it",
     ("InnerProductParameter", "negative_slope"): _FUSED,
     ("InnerProductParameter", "relu"): _FUSED,
-    ("LossParameter", "weight_by_label_freqs"): "an InfogainLoss layer can weight classes",
     ("PoolingParameter", "avg_include_pad"): "padding always counts in a mean, as in BVLC Caffe",
     ("ReLUParameter", "fuse"): _FUSED,
+    ("SoftmaxParameter", "normalize_type"): "the scores always go through a softmax",
     ("Yolov3DetectionOutputParameter", "gaussian_box"): "remove the layer to get the raw heads",
 }
 

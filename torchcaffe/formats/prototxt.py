@@ -48,6 +48,7 @@ class Definition:
 
 
 def read_definition(path: FilePath) -> Definition:
+    """A net's prototxt of any age, in today's form."""
     return parse_definition(read_prototxt(path), str(path))
 
 

@@ -35,6 +35,7 @@ def saturated(image):
 
 PAD = "resize_param {{ resize_mode: FIT_LARGE_SIZE_AND_PAD height: 29 width: 32 pad_mode: {} }}"
 SATURATE = "distort_param { saturation_prob: 1 saturation_lower: 1.5 saturation_upper: 1.5 }"
+COVER = "resize_param { resize_mode: FIT_SMALL_SIZE height: 10 width: 10 interp_mode: CUBIC }"
 STEPS = {
     "noise_param { decolorize: true }": lambda x: cv2.cvtColor(x, cv2.COLOR_BGR2GRAY)[
         ..., None
@@ -47,9 +48,7 @@ STEPS = {
     SATURATE: lambda x: jpeg(saturated(x)),
     PAD.format("MIRRORED"): lambda x: np.pad(x, [(2, 3), (0, 0), (0, 0)], "reflect"),
     PAD.format("REPEAT_NEAREST"): lambda x: np.pad(x, [(2, 3), (0, 0), (0, 0)], "edge"),
-    "resize_param { resize_mode: FIT_SMALL_SIZE height: 10 width: 10 interp_mode: CUBIC }": lambda x: (
-        cv2.resize(x, (13, 10), interpolation=cv2.INTER_CUBIC)
-    ),
+    COVER: lambda x: cv2.resize(x, (13, 10), interpolation=cv2.INTER_CUBIC),
     "crop_h: 9 crop_w: 20": lambda x: x[7:16, 6:26],
 }
 

@@ -32,7 +32,7 @@ def share(part: Array, whole: Array) -> Array:
     return np.divide(part, whole, out=np.zeros_like(part), where=part > 0)
 
 
-def extent(height: float, width: float) -> Array:
+def extent(height: float | np.float32, width: float | np.float32) -> Array:
     """What turns corners from fractions into pixels."""
     return np.array([width, height, width, height], np.float32)
 
