@@ -57,6 +57,7 @@ class Blob:
 
     @property
     def data(self) -> Tensor:
+        """The values, as a contiguous view that later passes write into."""
         return self.data_memory.pin(self._shape)
 
     @data.setter
@@ -65,6 +66,7 @@ class Blob:
 
     @property
     def diff(self) -> Tensor:
+        """The gradient, as a contiguous view that later passes write into."""
         return self.diff_memory.pin(self._shape)
 
     @diff.setter
@@ -73,34 +75,42 @@ class Blob:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The data's type."""
         return self.data_memory.dtype
 
     @property
     def device(self) -> torch.device:
+        """Where the data is kept."""
         return self.data_memory.device
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis. `reshape` changes it."""
         return self._shape
 
     @property
     def num_axes(self) -> int:
+        """The number of axes; 0 for a single value such as a loss."""
         return len(self._shape)
 
     @property
     def num(self) -> int:
+        """The size of axis 0, in a blob of up to four axes."""
         return shapes.legacy_shape(self._shape)[0]
 
     @property
     def channels(self) -> int:
+        """The size of axis 1, or 1 without it, in a blob of up to four axes."""
         return shapes.legacy_shape(self._shape)[1]
 
     @property
     def height(self) -> int:
+        """The size of axis 2, or 1 without it, in a blob of up to four axes."""
         return shapes.legacy_shape(self._shape)[2]
 
     @property
     def width(self) -> int:
+        """The size of axis 3, or 1 without it, in a blob of up to four axes."""
         return shapes.legacy_shape(self._shape)[3]
 
     def shape_string(self) -> str:
@@ -116,6 +126,7 @@ class Blob:
             self._allocate(self.dtype, self.device)
 
     def reshape_like(self, other: "Blob") -> None:
+        """Takes another blob's shape, as `reshape` does."""
         self.reshape(other.shape)
 
     def count(self, start: int = 0, end: int | None = None) -> int:
@@ -126,6 +137,7 @@ class Blob:
         return shapes.count(self._shape[start:end])
 
     def canonical_axis(self, axis: int) -> int:
+        """The axis counted from the front, where -1 is the last."""
         return shapes.canonical_axis(axis, self._shape)
 
     def offset(self, *index: Sizes) -> int:
@@ -140,28 +152,36 @@ class Blob:
         return int(np.ravel_multi_index(padded, sizes))
 
     def data_at(self, *index: Sizes) -> float:
+        """One value of the data, indexed as in `offset`."""
         return float(self.data.view(-1)[self.offset(*index)])
 
     def diff_at(self, *index: Sizes) -> float:
+        """One value of the diff, indexed as in `offset`."""
         return float(self.diff.view(-1)[self.offset(*index)])
 
     def asum_data(self) -> float:
+        """The sum of the data's absolute values."""
         return float(self.data_memory.read(self._shape).abs().sum())
 
     def asum_diff(self) -> float:
+        """The sum of the diff's absolute values."""
         return float(self.diff_memory.read(self._shape).abs().sum())
 
     def sumsq_data(self) -> float:
+        """The sum of the data's squares."""
         return float(self.data_memory.read(self._shape).square().sum())
 
     def sumsq_diff(self) -> float:
+        """The sum of the diff's squares."""
         return float(self.diff_memory.read(self._shape).square().sum())
 
     def scale_data(self, factor: float) -> None:
+        """Multiplies the data in place."""
         if self.data_memory.allocated:
             self.data.mul_(factor)
 
     def scale_diff(self, factor: float) -> None:
+        """Multiplies the diff in place."""
         if self.diff_memory.allocated:
             self.diff.mul_(factor)
 
@@ -190,6 +210,7 @@ class Blob:
         self.data_memory = other.data_memory
 
     def share_diff(self, other: "Blob") -> None:
+        """Uses the other blob's diff from now on. The counts must be equal."""
         self._check_shareable(other)
         self.diff_memory = other.diff_memory
 

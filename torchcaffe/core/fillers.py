@@ -28,6 +28,7 @@ class Filler:
 
     @classmethod
     def from_message(cls, message: Any) -> "Filler":
+        """The filler that a FillerParameter describes."""
         values = {field.name: getattr(message, field.name) for field in fields(cls)}
         values["variance_norm"] = message.VarianceNorm.Name(message.variance_norm)
         return cls(**values)

@@ -61,6 +61,7 @@ def refused(name: str, way_out: str) -> Callable[..., NoReturn]:
         with raising_cv2_errors():
             raise UnsupportedError(f"torchcaffe.dnn does not support {name}; {way_out}")
 
+    method.__doc__ = f"Raises, as `{name}` is not supported; {way_out}."
     return method
 
 

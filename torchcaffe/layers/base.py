@@ -180,9 +180,11 @@ class Layer:
         return None
 
     def as_product(self) -> Product | None:
+        """The layer as a convolution or inner product that `optimize` may fuse, if it is one."""
         return None
 
     def as_rectifier(self) -> Rectifier | None:
+        """The layer as a ReLU of some kind that `optimize` may fuse, if it is one."""
         return None
 
     def as_normaliser(self, training: bool) -> Normaliser | None:
@@ -194,6 +196,7 @@ class Layer:
         return False
 
     def adds_two_bottoms(self) -> bool:
+        """Whether the top is the plain sum of two bottoms, which `optimize` may fuse."""
         return False
 
     def placements(self) -> Sequence[Placement] | None:

@@ -73,6 +73,7 @@ class Context:
 
     @property
     def saved(self) -> Sequence[Tensor]:
+        """What forward saved for backward. It raises if there is nothing."""
         if not self.private:
             raise UsageError("backward needs values from this layer's forward; run that first")
         return self.private

@@ -316,12 +316,15 @@ class Net(FixedAttributes):
         self._before_forward.append(callback)
 
     def after_forward(self, callback: Callback) -> None:
+        """Calls `callback` with each layer's index, after its forward."""
         self._after_forward.append(callback)
 
     def before_backward(self, callback: Callback) -> None:
+        """Calls `callback` with each layer's index, before its backward."""
         self._before_backward.append(callback)
 
     def after_backward(self, callback: Callback) -> None:
+        """Calls `callback` with each layer's index, after its backward."""
         self._after_backward.append(callback)
 
     def forward_from_to(self, first: int, last: int) -> None:
@@ -469,17 +472,21 @@ class Net(FixedAttributes):
     # Look-up
 
     def has_blob(self, name: str) -> bool:
+        """Whether a blob has this name."""
         return name in self.blobs
 
     def has_layer(self, name: str) -> bool:
+        """Whether a layer has this name."""
         return name in self.layer_dict
 
     def blob_by_name(self, name: str) -> Blob:
+        """The blob of this name. An unknown name raises."""
         if name not in self.blobs:
             raise self._unknown("blob", name, self.blobs)
         return self.blobs[name]
 
     def layer_by_name(self, name: str) -> NetLayer:
+        """The layer of this name. An unknown name raises."""
         if name not in self.layer_dict:
             raise self._unknown("layer", name, self.layer_dict)
         return self.layer_dict[name]
