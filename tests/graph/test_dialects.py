@@ -106,7 +106,7 @@ def test_defaults_are_the_forks():
             "pooling_param { kernel_size: 2 ceil_mode: true round_mode: FLOOR }",
             "disagree",
         ),
-        ("Pooling", "x", nd("pooling", kernel=(2, 2)), "only type 'NdPooling' reads"),
+        ("Pooling", "x", nd("pooling", "kernel_size: 3", kernel=(2, 2)), "or as a list, not both"),
         ("Convolution", "x", nd("convolution", "num_output: 1", pad=(1, 1)), "'pad_shape'"),
         (
             "NdPooling",

@@ -104,7 +104,7 @@ def test_net_backward_is_the_modules(name, device):
     got = net.backward(diffs)
     params = zip(model.y.site.params, net.params.get("y", ()), strict=True)
     got |= {param.name: blob.diff for param, blob in params}
-    assert want
+    assert want or set(case.discrete) >= set(range(len(case.bottoms)))
     for key, grad in want.items():
         assert_close(got[key], grad.numpy(force=True), key)
 
@@ -120,7 +120,8 @@ def test_no_layer_leaves_its_device(name):
     with DeviceLog() as log:
         net.forward()
         net.backward()
-        as_dict(model, model(**given))["y"].sum().backward()
+        if (y := as_dict(model, model(**given))["y"]).requires_grad:
+            y.sum().backward()
     assert log.devices == {"meta"}
 
 

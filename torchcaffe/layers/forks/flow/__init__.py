@@ -1,1 +1,3 @@
 """Optical flow."""
+
+from . import augmentation, correlation, losses, pixelwise, resizing, warp, writer  # noqa: F401
