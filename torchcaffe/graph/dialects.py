@@ -16,10 +16,18 @@ from ..formats.schema import Message, given, to_text
 from ..layers.forks.choices import CLUES, FORK_OPTIONS, ForkOption
 from ..layers.forks.segmentation.hed import leave_balance_undecided
 from ..layers.forks.segmentation.pspnet import BN_FIELDS
+from ..layers.forks.segmentation.segnet import PARSENET_BN_FIELDS
 from ..layers.forks.vendors.intel import is_intels
 from ..layers.forks.vendors.nvidia import asks_for_nvidias, has_unit_factor, is_old_order
 from ..layers.registry import is_users_type
-from .crop_offsets import aligning_offsets, describe_shift, has_implicit_offset, shifted_crops
+from .crop_offsets import (
+    aligning_offsets,
+    always_aligns,
+    crops_align,
+    describe_shift,
+    has_implicit_offset,
+    shifted_crops,
+)
 from .reading import DefinitionLike, definition_in, definition_of, is_whole_model
 from .weights import WeightsLike, is_settled_by_weights, spelling
 
@@ -61,7 +69,8 @@ def settle(
     stored = list(_stored_blobs(definition.message, weights)) if weights else []
     used = {layer.type for layer in definition.message.layer}
     clues = [clue for types, clue in CLUES if not all(map(is_users_type, types & used))]
-    if not (stored or options or clues):
+    has_crops = any(map(has_implicit_offset, definition.message.layer))
+    if not (stored or options or clues or has_crops):
         return definition, weights
 
     definition = replace(definition, message=to_text(definition.message))
@@ -77,6 +86,8 @@ def settle(
             _settle_batch_norm(layer, max(blobs) + 1, looks_nvidias)
         elif layer.type == "BN" and len(blobs) == 2 and not given(layer.bn_param, *BN_FIELDS):
             layer.bn_param.bn_mode = layer.bn_param.bn_mode  # naming it makes the layer SegNet's
+        elif layer.type == "BN" and len(blobs) == 4 and given(layer.bn_param, *PARSENET_BN_FIELDS):
+            _require_moving_average(definition, position)
         elif layer.type == "Normalize" and not layer.HasField("normalize_param"):
             layer.norm_param.SetInParent()
     for edit in filter(None, (FORK_OPTIONS[name].edit for name in options if name in FORK_OPTIONS)):
@@ -86,10 +97,9 @@ def settle(
     for clue in clues:
         clue(definition.message, dict(stored))
     if "hed_crop" in options:
-        _align_crops(definition)
         leave_balance_undecided(layers)
-    elif "bvlc_crop" in options or ORIGINAL_CROP in options:
-        _cut_crops_at_zero(definition, is_chosen="bvlc_crop" in options)
+    if has_crops:
+        _settle_crops(definition, options)
     return definition, weights
 
 
@@ -157,21 +167,35 @@ def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:
             settings.bias_term = size == 5
 
 
-def _cut_crops_at_zero(definition: Definition, is_chosen: bool) -> None:
-    if not is_chosen and (shifted := shifted_crops(definition.message)):
-        warn(f"{definition.source}: {describe_shift(definition.message, shifted)}")
-    for layer in filter(has_implicit_offset, definition.message.layer):
+def _require_moving_average(definition: Definition, position: int) -> None:
+    if not definition.message.layer[position].bn_param.HasField("moving_average"):
+        raise DefinitionError(
+            f"{_place(definition, position)}: forks with four blobs differ in the default of "
+            "moving_average; give it, as true to use the stored statistics in TEST"
+        )
+
+
+def _settle_crops(definition: Definition, options: list[str]) -> None:
+    """The user's choice comes first, then what the other layers tell."""
+    net, chosen = definition.message, {"hed_crop", "bvlc_crop"} & set(options)
+    aligns = "hed_crop" in chosen if chosen else crops_align(net)
+    if aligns is None and ORIGINAL_CROP in options:
+        aligns = False
+        if shifted := shifted_crops(net):
+            warn(f"{definition.source}: {describe_shift(net, shifted)}")
+    for position, offsets in aligning_offsets(net, bool(aligns)).items():
+        layer = net.layer[position]
+        if offsets is None:
+            asker = "hed_crop" if chosen and not always_aligns(layer) else "its fork"
+            raise DefinitionError(
+                f"{_place(definition, position)}: no whole offset aligns {quoted(layer.bottom)}, "
+                f"as {asker} asks; give this layer a crop_param with its offset"
+            )
+        layer.crop_param.offset.extend(offsets)
+    for layer in filter(has_implicit_offset, net.layer if aligns is False else ()):
         layer.crop_param.SetInParent()
 
 
-def _align_crops(definition: Definition) -> None:
-    layers = definition.message.layer
-    for position, offsets in aligning_offsets(definition.message).items():
-        layer = layers[position]
-        if offsets is None:
-            raise DefinitionError(
-                f"{definition.source}:{definition.line(definition.origins[position])}: layer "
-                f"{layer.name!r} (Crop): no whole offset aligns {quoted(layer.bottom)}, as "
-                "hed_crop asks; give this layer a crop_param with its offset"
-            )
-        layer.crop_param.offset.extend(offsets)
+def _place(definition: Definition, position: int) -> str:
+    layer, line = definition.message.layer[position], definition.line(definition.origins[position])
+    return f"{definition.source}:{line}: layer {layer.name!r} ({layer.type})"

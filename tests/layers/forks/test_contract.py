@@ -188,6 +188,7 @@ def test_every_fork_layer_has_a_case():
     }
     kinds = [*torchcaffe.layer_types().values(), *layer_variants()]
     ours = [kind for kind in kinds if kind.comes_from == "fork" and ".ssd." not in kind.__module__]
+    ours = [kind for kind in ours if kind.top_count != (0, 0)]  # writers have no top to check
     assert [k for k in ours if k not in used and not k.shapes_depend_on_values] == []
 
 

@@ -1,128 +1,131 @@
-"""SegNet's BN and Upsample."""
+"""The BN of SegNet and DeconvNet, and its relatives in ParseNet and ChenglongChen's fork."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....core.fillers import Filler
-from ....core.shapes import Shape, count, legacy_shape, require_axes, require_same
-from ....errors import DefinitionError, UsageError, quoted
+from ....core.shapes import Shape, count, legacy_shape, show
+from ....errors import DefinitionError, ShapeError, UsageError, quoted
 from ....formats.schema import Message, enum_name, given
-from ...base import Diffs, Layer, Param, Tops
+from ...base import Diffs, Param, Tops
 from ...context import Context
+from ...forms import Form, holding, with_trailing_axes
+from ...plain.affine import Scale
 from ...registry import fork_layer
-from ...stock.labels import Indices, read_indices
 from ..affine_norm import AffineNorm, channels_of
 from ..choices import fork_option
-from .pspnet import BN_FIELDS
+from .pspnet import BN, BN_FIELDS
 
 SEGNET_BN_FIELDS = ("bn_mode", "scale_filler", "shift_filler")
-_EPS = 1e-9
+PARSENET_BN_FIELDS = ("var_eps", "moving_average", "decay", "across_spatial")
 
 
 @fork_option("bn_inverse_std", "a BN's last blob is 1/sqrt(variance + eps), as yjxiong's once was")
 def _bn_inverse_std(layer: Message) -> None:
-    if layer.type == "BN" and not given(layer.bn_param, *SEGNET_BN_FIELDS):
+    if layer.type == "BN" and not _is_relative(layer):
         layer.bn_param.inverse_std = True
 
 
-@fork_layer("BN", lambda spec: bool(given(spec.bn_param, *SEGNET_BN_FIELDS)), block="bn_param")
-class SegNetBN(AffineNorm):
-    """SegNet's two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
+def _is_relative(spec: Message) -> bool:
+    return bool(given(spec.bn_param, *SEGNET_BN_FIELDS, *PARSENET_BN_FIELDS))
 
-    keeps_positions = True
+
+def _keeps_statistics(spec: Message) -> bool:
+    fields = given(spec.bn_param, "moving_average", "bn_mode", "across_spatial")
+    return fields == ["moving_average"]
+
+
+def _refuse_mixed(settings: Message) -> None:
+    if mixed := given(settings, *BN_FIELDS):
+        raise DefinitionError(f"it mixes SegNet's settings with yjxiong's {quoted(mixed)}")
+
+
+@fork_layer("BN", _keeps_statistics, block="bn_param")
+class MovingBN(BN):
+    """ChenglongChen's four blobs: in TEST, `moving_average` takes the stored statistics."""
+
+    overwrites_param_diffs = True
+
+    def __init__(self, spec: Message) -> None:
+        super().__init__(spec)
+        settings = spec.bn_param
+        _refuse_mixed(settings)
+        self.eps, self.momentum = settings.var_eps, settings.decay
+        self.moving_average: bool = settings.moving_average
+        self._scale = Filler.from_message(settings.scale_filler)
+        self._shift = Filler.from_message(settings.shift_filler)
+
+    def _uses_batch(self, training: bool) -> bool:
+        return training or not self.moving_average
+
+
+@fork_layer("BN", _is_relative, block="bn_param")
+class SegNetBN(AffineNorm):
+    """Two blobs: a scale and a shift, after batch statistics unless in INFERENCE mode."""
+
+    keeps_positions = makes_new_top = True
     constant_tops = (1, 2)
     overwrites_param_diffs = True  # on the CPU and the GPU alike
 
     def __init__(self, spec: Message) -> None:
         settings = spec.bn_param
-        if mixed := given(settings, *BN_FIELDS):
-            raise DefinitionError(f"it mixes SegNet's settings with yjxiong's {quoted(mixed)}")
+        _refuse_mixed(settings)
         self.bn_mode = enum_name(settings, "bn_mode")
+        self.eps: float = settings.var_eps if given(settings, *PARSENET_BN_FIELDS) else 1e-9
+        self._across_spatial: bool = settings.across_spatial
+        self._moving_average: bool = settings.moving_average
         self.top_count = (1, 3 if self.bn_mode == "LEARN" else 1)
         self._statistics = len(spec.top) - 1  # the further tops: the mean, then the variance
         self._scale = Filler.from_message(settings.scale_filler)
         self._shift = Filler.from_message(settings.shift_filler)
 
     def setup(self, x: Shape) -> list[Param]:
-        self.channels = channels_of(x)
-        shape = (1, self.channels, 1, 1)
-        return [Param("weight", shape, self._scale), Param("bias", shape, self._shift)]
+        self.channels, self._rank = channels_of(x), len(x)
+        self._shape = (1, self.channels, *((1, 1) if self._across_spatial else legacy_shape(x)[2:]))
+        return [Param("weight", self._shape, self._scale), Param("bias", self._shape, self._shift)]
+
+    def guess_bottoms(self, stored: Mapping[int, Shape]) -> list[Shape]:
+        is_whole = 0 in stored and not self._across_spatial
+        return [stored[0]] if is_whole else super().guess_bottoms(stored)
 
     def reshape(self, x: Shape) -> list[Shape]:
         super().reshape(x)
-        return [legacy_shape(x), *[(1, self.channels, 1, 1)] * self._statistics]
+        if not self._across_spatial and legacy_shape(x)[1:] != self._shape[1:]:
+            raise ShapeError(f"the bottom has shape {show(x)}, but the weights {show(self._shape)}")
+        return [legacy_shape(x), *[self._shape] * self._statistics]
 
     def forward(self, ctx: Context, x: Tensor, scale: Tensor, shift: Tensor) -> Tops:
-        x = x.reshape(legacy_shape(x.shape))
-        if self.bn_mode == "INFERENCE":
-            return self._scaled(
-                ctx, x, torch.zeros_like(scale), torch.ones_like(scale), scale, shift
+        if self._moving_average and not ctx.training:
+            raise UsageError(
+                "with two blobs, moving_average reads statistics that no file holds; remove it, "
+                "to use each batch's"
             )
-        y, *moments = self._with_batch(ctx, x, _EPS, scale, shift)  # in TEST too
-        return [y, *(moment.view_as(scale) for moment in moments[: self._statistics])]
+        shape = legacy_shape(x.shape)
+        x = x.reshape(shape if self._across_spatial else (shape[0], count(shape[1:])))
+        if self.bn_mode == "INFERENCE":
+            zeros, ones = torch.zeros_like(scale), torch.ones_like(scale)
+            if any(ctx.needs):
+                return self._scaled(ctx, x, zeros, ones, scale, shift).reshape(shape)
+            return torch.addcmul(shift, x.reshape(shape), scale)
+        y, *moments = self._with_batch(ctx, x, self.eps, scale, shift)  # in TEST too
+        return [y.reshape(shape), *(m.view_as(scale) for m in moments[: self._statistics])]
 
     def backward(self, ctx: Context, g: Tensor, *unused: Tensor) -> Diffs:
         return self._diffs(ctx, g, from_batch=self.bn_mode == "LEARN", scale_at=1)
 
+    def affine(self, training: bool, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor] | None:
+        is_fixed = self.bn_mode == "INFERENCE" and self._across_spatial and self._rank == 4
+        return (scale, shift) if is_fixed else None
 
-@fork_layer("Upsample", lambda spec: len(spec.bottom) > 1, block="upsample_param")
-class Unpool(Layer):
-    """SegNet's, with two bottoms: puts each value back where a MAX Pooling's mask says."""
-
-    bottom_count = (2, 2)
-
-    def __init__(self, spec: Message) -> None:
-        settings = spec.upsample_param
-        self.size: Shape | None = None
-        if len(given(settings, "upsample_h", "upsample_w")) == 2:
-            self.size = (settings.upsample_h, settings.upsample_w)
+    def as_torch(self, bottoms: Sequence[Shape], scale: Tensor, shift: Tensor) -> Form | None:
+        if self._statistics or self._moving_average or not self._across_spatial:
+            return None
+        if self.bn_mode == "INFERENCE":
+            module: nn.Module = Scale((self.channels,), 2, bias=True)
         else:
-            self.scale = _read_scale(settings)
-            self.pad_out = (int(settings.pad_out_h), int(settings.pad_out_w))
-            if any(pad and scale != 2 for pad, scale in zip(self.pad_out, self.scale, strict=True)):
-                raise DefinitionError("pad_out needs a scale of 2; give upsample_h and upsample_w")
-        if min(self.size or self.scale) < 1:
-            raise DefinitionError("its size and its scale must be above 0")
-
-    def reshape(self, x: Shape, mask: Shape) -> list[Shape]:
-        require_axes(x, 4)
-        require_same([x, mask])
-        return [(*x[:2], *self._output_size(x))]
-
-    def forward(self, ctx: Context, x: Tensor, mask: Tensor) -> Tensor:
-        return self._scatter(ctx, x, mask, self._output_size(x.shape))
-
-    def _scatter(self, ctx: Context, x: Tensor, mask: Tensor, size: Shape) -> Tensor:
-        values = x.flatten(2)
-        targets = _read_mask(mask.flatten(2), count(size))
-        ctx.save(targets.safe)
-        # Where positions repeat the last value wins, which a plain scatter does not promise.
-        order = torch.arange(values.shape[2], device=x.device).expand_as(values)
-        unwritten = order.new_full((*x.shape[:2], count(size)), -1)
-        sources = unwritten.scatter_reduce(2, targets.safe, order, "amax")
-        y = values.gather(2, sources.clamp(min=0)).masked_fill(sources < 0, 0)
-        return targets.flag(y).view(*x.shape[:2], *size)
-
-    def backward(self, ctx: Context, g: Tensor) -> Diffs:
-        return g.flatten(2).gather(2, ctx.saved[0]).view(ctx.shapes[0]), None
-
-    def _output_size(self, x: Shape) -> Shape:
-        return self.size or tuple(x[2 + i] * self.scale[i] - self.pad_out[i] for i in (0, 1))
-
-
-def _read_scale(settings: Message) -> Shape:
-    fields = given(settings, "scale", "scale_h", "scale_w")
-    if fields == ["scale_h", "scale_w"]:
-        return settings.scale_h, settings.scale_w
-    if fields not in ([], ["scale"]):
-        raise DefinitionError("give either scale, or both scale_h and scale_w")
-    return (settings.scale if fields else 2,) * 2
-
-
-def _read_mask(mask: Tensor, area: int) -> Indices:
-    try:
-        return read_indices(mask, area, noun="mask index")
-    except UsageError as error:
-        raise UsageError(
-            f"{error}; set upsample_h and upsample_w to the size of what was pooled"
-        ) from None
+            module = nn.BatchNorm2d(self.channels, self.eps, track_running_stats=False)
+        missing = 4 - len(bottoms[0])
+        holding(module, weight=scale, bias=shift)
+        return [lambda x: with_trailing_axes(x, missing), module] if missing else module
