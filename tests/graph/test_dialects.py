@@ -47,7 +47,7 @@ def test_harmless_fields_are_accepted():
         ("SoftmaxWithLoss", "loss_param { normalization: PRE_FIXED }", "PRE_FIXED"),
         ("Yolov3DetectionOutput", "yolov3_detection_output_param { gaussian_box: true }", "gauss"),
         ("ReLU", "forward_type: INT", "forward_type: INT"),
-        ("MultiBoxLoss", "", "detectors can be run, but not trained"),
+        ("RegionLoss", "", "YOLO detectors can be run, but not trained"),
     ],
 )
 def test_fields_that_change_results_are_refused_by_name(kind, settings, named):

@@ -166,6 +166,7 @@ def loss_net(kind, bottoms, settings="", shape=(2, 4, 3, 5)):
         ("a b", "loss_param { normalization: NONE }", ["rfcn_loss"], 1),
         ("a b", "loss_param { normalization: NONE }", ["fast_rcnn_loss"], 2),
         ("a b", "loss_param { normalization: BATCH_SIZE }", [], 2),
+        ("a b", "", [], 2),
         ("a b a a", "", [], 2),
         ("a b a a", "", ["rfcn_loss"], 2),
         ("a b", "smooth_l1_loss_param { sigma: 1 }", [], 2),
@@ -179,10 +180,21 @@ def test_smooth_l1_divides_as_its_fork_does(bottoms, settings, options, divisor)
 
 
 def test_smooth_l1_is_refused_once_a_size_makes_the_forks_differ():
-    model = torchcaffe.load(loss_net("SmoothL1Loss", "a b", shape=(2, 4, 1, 1)))
+    model = torchcaffe.load(loss_net("SmoothL1Loss", "a b a", shape=(2, 4, 1, 1)))
     assert model(torch.ones(2, 4, 1, 1), torch.zeros(2, 4, 1, 1)) == 2
     with pytest.raises(torchcaffe.DefinitionError, match=r"by 2, and R-FCN's by 6"):
         model(torch.ones(2, 4, 1, 3), torch.zeros(2, 4, 1, 3))
+
+
+def test_smooth_l1_of_two_bottoms_is_in_doubt_beside_rfcns_pooling():
+    block = "psroi_pooling_param { spatial_scale: 1 output_dim: 1 group_size: 2 }"
+    definition = define(
+        inputs(x=(1, 4, 6, 6), rois=(3, 5), goal=(3, 1, 2, 2)),
+        layer("PSROIPooling", "x rois", "pooled", block),
+        layer("SmoothL1Loss", "pooled goal"),
+    )
+    with pytest.raises(torchcaffe.DefinitionError, match=r"by 3, and R-FCN's by 12"):
+        torchcaffe.Net(definition)
 
 
 def test_heds_loss_passes_over_other_labels_but_gives_them_a_gradient():

@@ -11,7 +11,7 @@ from ...context import Context
 from ...helpers import at_least
 from ...registry import fork_layer
 from ...stock.loss import NormalisedLoss
-from ..choices import fork_option
+from ..choices import StoredBlobs, fork_clue, fork_option
 
 
 @fork_option("fast_rcnn_loss", "SmoothL1Loss divides by N, as in Fast R-CNN and SSD", ["rfcn_loss"])
@@ -26,6 +26,20 @@ def _rfcn_loss(layer: Message) -> None:
     if layer.type == "SmoothL1Loss":
         settings = layer.loss_param
         settings.pre_fixed_normalizer = settings.pre_fixed_normalizer  # only R-FCN's has it
+
+
+@fork_clue("PSROIPooling")
+def _doubt_in_rfcn(net: Message, stored: StoredBlobs) -> None:
+    """Two bottoms alone are SSD's form, but not in a net that R-FCN's fork may have trained."""
+    for layer in net.layer:
+        if layer.type == "SmoothL1Loss" and _is_bare(layer):
+            layer.loss_param.normalization = "VALID"
+
+
+def _is_bare(spec: Message) -> bool:
+    """R-FCN's nets give inside weights, which SSD's layer refuses."""
+    has_settings = bool(spec.loss_param.ListFields()) or is_faster_rcnns(spec)
+    return len(spec.bottom) == 2 and len(spec.top) < 2 and not has_settings
 
 
 def is_faster_rcnns(spec: Message) -> bool:
@@ -52,9 +66,9 @@ class SmoothL1Loss(NormalisedLoss):
         self.sigma: float = spec.smooth_l1_loss_param.sigma
         if not self.sigma:
             raise DefinitionError("sigma must not be 0")
-        # Fast and Faster R-CNN always divide by axis 0. R-FCN obeys loss_param.
-        settings = spec.loss_param
-        self._read_loss_param(settings, "BATCH_SIZE" if is_faster_rcnns(spec) else "VALID")
+        # SSD, Fast and Faster R-CNN always divide by axis 0. R-FCN obeys loss_param.
+        settings, by_batch = spec.loss_param, is_faster_rcnns(spec) or _is_bare(spec)
+        self._read_loss_param(settings, "BATCH_SIZE" if by_batch else "VALID")
         self._is_rfcns = settings.HasField("pre_fixed_normalizer")
         self._is_rfcns |= self.normalization == "PRE_FIXED"
         self._fixed_divisor: float = max(settings.pre_fixed_normalizer, 1)
