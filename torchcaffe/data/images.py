@@ -47,8 +47,10 @@ def read_image(path: str, color: bool, size: tuple[int, int] = (0, 0)) -> Array:
     return pixels
 
 
-def resize_image(pixels: Array, height: int, width: int) -> Array:
-    resized = require("cv2", "images").resize(_interleaved(pixels), (width, height))
+def resize_image(pixels: Array, height: int, width: int, nearest: bool = False) -> Array:
+    cv2 = require("cv2", "images")
+    method = cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR
+    resized = cv2.resize(_interleaved(pixels), (width, height), interpolation=method)
     return np.atleast_3d(resized).transpose(2, 0, 1)
 
 

@@ -94,6 +94,8 @@ def settle(
         for layer in layers:
             if not is_users_type(layer.type):
                 edit(layer)
+    if has_crops and "bvlc_crop" in options:  # first, so that no clue takes the net for HED's
+        _settle_crops(definition, options)
     for clue in clues:
         clue(definition.message, dict(stored))
     if "hed_crop" in options:

@@ -6,7 +6,6 @@ _TRAINING = f"it is for training only; {_DEPLOY}"
 
 REFUSALS = {
     "DenseImageData": _TRAINING,
-    "ImageSegData": _TRAINING,
     "MarginInnerProduct": _TRAINING,
     "RegionLoss": _YOLO,
     "Yolov3": _YOLO,

@@ -1,4 +1,4 @@
-"""DeepLab v1's `hole` and `strict_dim`, Padding, and the stand-in for MatWrite."""
+"""DeepLab v1's `hole` and `strict_dim`, Padding, MatWrite's stand-in, and whose labels a net has."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -15,8 +15,36 @@ from ...forms import Form
 from ...registry import fork_layer
 from ...stock.convolution import Convolution, Deconvolution
 from ...stock.im2col import Im2col
+from ..choices import StoredBlobs, fork_clue, fork_option
 
 _HOLES = ("hole", "hole_h", "hole_w")
+
+
+@fork_option("nearest_labels", "ImageSegData resizes labels as DeconvNet's", ["blended_labels"])
+def _nearest_labels(layer: Message) -> None:
+    if layer.type == "ImageSegData":
+        layer.image_data_param.nearest_labels = True
+
+
+@fork_option("blended_labels", "it resizes them bilinearly, as DeepLab's and PSPNet's")
+def _blended_labels(layer: Message) -> None:
+    if layer.type == "ImageSegData":
+        layer.image_data_param.nearest_labels = False
+
+
+@fork_clue("ImageSegData")
+def _labels_by_the_other_layers(net: Message, stored: StoredBlobs) -> None:
+    is_deconvnets = any(layer.type in ("Unpooling", "EltwiseAccuracy") for layer in net.layer)
+    is_deeplabs = any(
+        layer.type in ("Interp", "SegAccuracy")
+        or _has_holes(layer)
+        or given(layer.transform_param, "scale_factors", "crop_height")
+        or layer.image_data_param.HasField("normalize")  # DSS's, which comes from DeepLab's
+        for layer in net.layer
+    )
+    for layer in net.layer if is_deconvnets != is_deeplabs else ():
+        if not layer.image_data_param.HasField("nearest_labels"):
+            (_nearest_labels if is_deconvnets else _blended_labels)(layer)
 
 
 def _has_holes(spec: Message) -> bool:

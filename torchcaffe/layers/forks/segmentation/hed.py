@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....core.shapes import Shape, count
-from ....errors import DefinitionError
+from ....errors import DefinitionError, warn
 from ....formats.schema import Message, enum_name, given
 from ...context import Context
 from ...forms import Form
@@ -74,6 +74,12 @@ def _by_the_other_layers(net: Message, stored: StoredBlobs) -> None:
             _choose(layer, fork)
         elif fork is None and sources:
             layer.loss_param.balance = "BY_UNKNOWN_FORK"
+    for layer in net.layer if fork in _BALANCES and not is_users_type(_LOSS) else ():
+        if layer.type == _LOSS and not layer.loss_param.HasField("balance"):
+            warn(
+                f"layer {layer.name!r} ({_LOSS}) has a normalization, so it is BVLC's plain loss. "
+                f"{fork}'s fork would balance the classes; for that, remove the normalization"
+            )
     for layer in sources:
         if fork in _BALANCES and not layer.image_data_param.HasField("label_maps"):
             _choose(layer, fork)

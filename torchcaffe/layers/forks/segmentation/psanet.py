@@ -1,5 +1,6 @@
 """PSANet's PointwiseSpatialAttention."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -20,6 +21,7 @@ class PointwiseSpatialAttention(Layer):
 
     bottom_count = (2, 2)
     reads_inputs = makes_new_top = True
+    _is_deduced = False
 
     def __init__(self, spec: Message) -> None:
         settings = spec.pointwise_spatial_attention_param
@@ -38,7 +40,13 @@ class PointwiseSpatialAttention(Layer):
 
     def setup(self, x: Shape, masks: Shape) -> list[Param]:
         require_axes(x, 4)
-        self.mask_size = self.mask_size or (2 * x[2] - 1, 2 * x[3] - 1)
+        require_axes(masks, 4)
+        whole = (2 * x[2] - 1, 2 * x[3] - 1)
+        # PSANet's files for VOC leave out their mask's size. No other size fits their channels.
+        if not self.mask_size and masks[1] != count(whole):
+            self.mask_size = _only_mask_size(masks[1])
+            self._is_deduced = bool(self.mask_size)
+        self.mask_size = self.mask_size or whole
         self.normalization_factor = float(self._divisor or count(self.mask_size))
         return []
 
@@ -48,9 +56,18 @@ class PointwiseSpatialAttention(Layer):
         if tuple(masks) != wanted:
             raise ShapeError(
                 f"masks of size {show(self.mask_size)} for shape {show(x)} need a second bottom "
-                f"of shape {show(wanted)}, not {show(masks)}"
+                f"of shape {show(wanted)}, not {show(masks)}; give attention_mask_height and "
+                "attention_mask_width, or an input of the net's own size"
             )
         return [x]
+
+    def caution(self, *bottoms: Shape) -> str | None:
+        if not self._is_deduced:
+            return None
+        return (
+            f"its masks are taken as {show(self.mask_size)}, the only size that fits their "
+            "channels. PSANet's fork needs that as attention_mask_height and attention_mask_width"
+        )
 
     def forward(self, ctx: Context, x: Tensor, masks: Tensor) -> Tensor:
         weights = by_position(masks, *self.mask_size)
@@ -80,3 +97,10 @@ class PointwiseSpatialAttention(Layer):
         height, width = self.mask_size
         divisor = self.normalization_factor
         return SpatialAttention((height, width), self.collect, self.is_softmax, divisor)
+
+
+def _only_mask_size(channels: int) -> Shape:
+    """Sides are odd and above 1, so only the square of an odd prime leaves no choice."""
+    side = math.isqrt(channels)
+    is_prime = side > 2 and all(side % factor for factor in range(2, side))
+    return (side, side) if is_prime and side**2 == channels else ()
