@@ -8,10 +8,12 @@ from torchcaffe.errors import UsageError, printable, warn
 from torchcaffe.graph.dialects import add_fork_option
 
 from .. import files, mean
+from ..check import Check
+from . import folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prototxt", help="a net's definition, or a mean file")
+    parser.add_argument("prototxt", help="a net's definition, a mean file, or a folder of models")
     parser.add_argument(
         "weights", nargs="?", help="a caffemodel, HDF5, .pt, .ckpt or .safetensors file"
     )
@@ -51,10 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_fork_option(parser)
     add_allow_python(parser)
     add_net_options(parser)
+    folder.add_arguments(parser)
     parser.set_defaults(phase=None)  # weights then keep the layers of every phase
 
 
 def run(args: argparse.Namespace) -> int:
+    if folder.is_asked_for(args):
+        return folder.run(args, _convert)
+    check = _convert(args)
+    print(printable(f"wrote {args.output}; {check or 'not checked'}"))
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> Check | None:
     verify = not args.no_verify
     if Path(args.output).suffix.lower() in mean.SUFFIXES:
         if args.weights:
@@ -78,5 +89,4 @@ def run(args: argparse.Namespace) -> int:
         )
         if not args.weights:
             warn(f"{args.prototxt}: no weights were given, so the layers start from their fillers")
-    print(printable(f"wrote {args.output}; {check or 'not checked'}"))
-    return 0
+    return check
