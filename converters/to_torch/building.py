@@ -147,7 +147,7 @@ class _Builder:
                 tuple(tops),
                 {self.names[m]: self._described(m) if unit else None for m in item.modules()},
                 tuple(self.names[module] for module in item.holders()),
-                item.joined_to and item.joined_to.step.key,
+                item.joined_to.step.key if item.joined_to else None,
                 item.unheld,
             )
 

@@ -152,8 +152,8 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 
 
 @cache
-def _parameters(kind: type) -> dict[str, inspect.Parameter]:
-    if kind.__init__ is nn.Module.__init__ or kind is nn.Identity:  # type: ignore[misc]
+def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
+    if kind.__init__ is nn.Module.__init__ or kind is nn.Identity:
         return {}
     found = inspect.signature(kind).parameters
     return {n: p for n, p in found.items() if n not in _NOT_SETTINGS and not n.startswith("_")}

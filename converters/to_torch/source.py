@@ -51,15 +51,15 @@ def to_source(model: nn.Module, output: FilePath, *, verify: bool = True) -> Che
     text, name = source_text(plain, path.stem)
     with replacing(path) as new_source, replacing(weights) as new_weights:
         new_source.write_text(text, encoding="utf-8")
-        with new_weights.open("wb") as file:
-            torch.save(plain.state_dict(), file)
+        with new_weights.open("wb") as stream:
+            torch.save(plain.state_dict(), stream)
         if not verify:
             return None
         with _imported(new_source, name, path) as written:
             written.load_state_dict(torch.load(new_weights, weights_only=True))
             # In eval mode, PyTorch's rules differ from those of a net for training.
-            is_comparable = isinstance(model, CaffeModule) and not model.training
-            return check_source(written.eval(), plain, model if is_comparable else None, path)
+            loaded = model if isinstance(model, CaffeModule) and not model.training else None
+            return check_source(written.eval(), plain, loaded, path)
 
 
 def source_text(plain: StockModule, stem: str) -> tuple[str, str]:

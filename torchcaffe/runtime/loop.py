@@ -149,8 +149,8 @@ class _Walk:
         elif step.unit is not None or (not conditions.hooked and is_unwatched(module)):
             assert isinstance(module, Unit)
             layer, prepared = module.layer, None
-            if layer.normalises_batches and (top := self._normalise(step, module, bottoms[0])):
-                tops = top
+            if layer.normalises_batches and (one := self._normalise(step, module, bottoms[0])):
+                tops = one
             else:
                 finite, is_fixed = step.trusted and self._all_small, step.unit is not None
                 spare = () if flaw else self._spare(step, freed, layer)

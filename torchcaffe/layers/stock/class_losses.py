@@ -131,7 +131,7 @@ class InfogainLoss(_OverSoftmax):
     def as_torch(self, bottoms: Sequence[Shape]) -> Form:
         if len(bottoms) == 3:
             return super().as_torch(bottoms)
-        matrix = [lambda *_: (), Filled((len(self._matrix),), tuple(self._matrix))]
+        matrix: Form = [lambda *_: (), Filled((len(self._matrix),), tuple(self._matrix))]
         arguments = Branches(lambda scores, _: scores, lambda _, labels: labels, matrix)
         return [arguments, super().as_torch(bottoms)]
 

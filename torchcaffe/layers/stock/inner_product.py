@@ -168,6 +168,7 @@ class Embed(_LinearMap):
         return None, dw, self._bias_diff(ctx, g)
 
     def as_torch(self, bottoms: Sequence[Shape], weight: Tensor, *bias: Tensor) -> Form:
-        table = holding(nn.Embedding(*weight.shape, device="meta"), weight=weight)
+        rows, width = weight.shape
+        table = holding(nn.Embedding(rows, width, device="meta"), weight=weight)
         offsets = [holding(Bias((self.num_output,)), bias=values) for values in bias]
         return [lambda x: x.long(), table, *offsets]

@@ -114,6 +114,7 @@ class Reshape(_View):
     def as_torch(self, bottoms: Sequence[Shape]) -> Form:
         def reshape(x: Tensor) -> Tensor:
             sizes = self._sizes(tuple(x.shape[axis] for axis in range(len(bottoms[0]))))
-            return x.reshape(*[-1 if size is None else size for size in sizes] or [[]])
+            known = [-1 if size is None else size for size in sizes]
+            return x.reshape(*known) if known else x.reshape([])
 
         return reshape
