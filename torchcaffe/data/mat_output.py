@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..core.arrays import to_array
+from ..core.blob import to_array
 from ..core.extras import require
 from ..core.shapes import Shape, legacy_shape
 from ..errors import DefinitionError, UsageError

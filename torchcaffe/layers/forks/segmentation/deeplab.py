@@ -1,4 +1,4 @@
-"""DeepLab v1's `hole` and `strict_dim`, Padding, MatWrite's stand-in, and whose labels a net has."""
+"""DeepLab's `hole`, `strict_dim` and Padding, MatWrite's stand-in, and whose labels a net has."""
 
 from collections.abc import Sequence
 from fractions import Fraction
