@@ -152,6 +152,7 @@ def _blocks() -> dict[str, list[Any]]:
     for field in fields:
         for type_name in readers_of(field.name):
             blocks.setdefault(type_name, []).append(field)
+    blocks["Deconvolution"] = blocks["Convolution"]  # as in RefineDet's NetSpec
     return blocks
 
 

@@ -104,3 +104,9 @@ def test_public_nets_parse_and_print_back(folder):
             continue
         printed = str(text_format.Parse(definition.text, caffe_pb2.NetParameter()))
         assert formats.parse_definition(printed).message == definition.message, path
+
+
+def test_a_deconvolution_takes_its_settings_bare_as_in_refinedet():
+    top = caffe.layers.Deconvolution(caffe.layers.Input(), num_output=3, kernel_size=2)
+    settings = top.to_proto().layer[1].convolution_param
+    assert (settings.num_output, settings.kernel_size) == (3, [2])

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.annotated import BOX, annotated, annotated_net, picture, tops
-from tests.support.nets import define, layer
+from tests.support.annotated import BOX, annotated, annotated_layer, annotated_net, picture, tops
+from tests.support.nets import conv, define, layer
 from tests.support.training import data_layer, datum, write_database
 from torchcaffe import CaffeError, Net
+from torchcaffe.data import AnnotatedDataset
 from torchcaffe.data.ssd.canvas import Canvas
 from torchcaffe.formats import schema, write_blob
 
@@ -152,6 +153,25 @@ def test_faceboxes_samples_squares_and_drops_small_boxes():
     assert abs(images.shape[1] - images.shape[2]) <= 1
     net = annotated_net(records, "emit_constraint {}", fork_options=["faceboxes_data"])
     assert tops(net)[1][:, 1].tolist() == [1]
+
+
+@pytest.mark.parametrize(("options", "classes"), [([], [1]), (["faceboxes_priors"], [1, 2])])
+def test_faceboxes_heads_tell_its_data_layer_too(options, classes):
+    boxes = [(1, 0, 0, 1, 1), (2, 0.45, 0.45, 0.55, 0.55)]
+    write_database("db", [annotated(picture(40, 80), boxes)], "LEVELDB")
+    parts = [annotated_layer("emit_constraint {}")]
+    for name, values in (("loc", 4), ("conf", 3)):
+        parts.append(conv("image", f"{name}_map", f"num_output: {21 * values} kernel_size: 40"))
+        parts.append(layer("Flatten", f"{name}_map", name))
+    definition = define(
+        *parts,
+        layer("PriorBox", "loc_map image", "priors", "prior_box_param { min_size: [32, 64, 128] }"),
+        layer("MultiBoxLoss", "loc conf priors label", "y", "multibox_loss_param{num_classes: 3}"),
+    )
+    net = Net(definition, phase="train", fork_options=options)
+    net.forward()
+    assert net.blobs["label"].data[0, 0, :, 1].tolist() == classes
+    assert AnnotatedDataset(definition, fork_options=options)[0][1][:, 0].tolist() == classes
 
 
 def test_a_mean_file_is_not_mirrored():

@@ -1,17 +1,19 @@
 """An AnnotatedData layer as a torch Dataset."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.options import listed
 from ...errors import DefinitionError, ShapeError, UnsupportedError, UsageError
 from ...formats import Definition, read_definition
 from ...formats.files import FilePath
 from ...formats.schema import Message, enum_name, to_text
-from ...layers.forks.choices import FORK_OPTIONS
+from ...layers.forks.choices import CLUES, FORK_OPTIONS
 from ..databases import open_database
 from ..datasets import RecordDataset
 from ..datum import named, record_name
@@ -42,12 +44,7 @@ class AnnotatedDataset(RecordDataset[tuple[Tensor, Tensor]]):
         fork_options: Sequence[str] = (),
     ) -> None:
         definition = prototxt if isinstance(prototxt, Definition) else read_definition(prototxt)
-        spec = _find_layer(definition, phase)
-        for name in fork_options:
-            if name not in FORK_OPTIONS:
-                raise UsageError(f"there is no fork option {name!r}")
-            if edit := FORK_OPTIONS[name].edit:
-                edit(spec)
+        spec = _find_layer(_as_in_its_fork(definition, listed(fork_options)), phase)
         settings = spec.data_param
         backend = enum_name(settings, "backend") if source is None else None
         super().__init__(open_database(settings.source if source is None else source, backend))
@@ -87,6 +84,21 @@ class AnnotatedDataset(RecordDataset[tuple[Tensor, Tensor]]):
         return torch.utils.data.default_collate(list(images)), torch.from_numpy(truth)
 
 
+def _as_in_its_fork(definition: Definition, options: Sequence[str]) -> Definition:
+    """With what the options and the rest of the net say, as for a net without weights."""
+    net = to_text(definition.message)
+    for name in options:
+        if name not in FORK_OPTIONS:
+            raise UsageError(f"there is no fork option {name!r}")
+        if edit := FORK_OPTIONS[name].edit:
+            for layer in net.layer:
+                edit(layer)
+    for types, clue in CLUES:
+        if any(layer.type in types for layer in net.layer):
+            clue(net, {})
+    return replace(definition, message=net)
+
+
 def _find_layer(definition: Definition, phase: str) -> Message:
     if phase not in _PHASES:
         raise UsageError(f"phase must be 'train' or 'test', not {phase!r}")
@@ -104,7 +116,7 @@ def _find_layer(definition: Definition, phase: str) -> Message:
     for field in definition.unknown:
         if field.layer == origin:
             raise UnsupportedError(f"{definition.source}:{field.line}: {field.text}")
-    return to_text(layer)
+    return layer
 
 
 def _may_be_in(layer: Message, phase: int) -> bool:

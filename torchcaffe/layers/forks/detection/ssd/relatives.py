@@ -43,6 +43,9 @@ def _settle_priors(net: Message, stored: StoredBlobs) -> None:
     heads = list(_heads(net))
     if any(_is_dense(*head) for head in heads):
         edit = _as_in_faceboxes
+        for layer in net.layer:  # that fork changed its data layer too
+            if layer.type == "AnnotatedData":
+                layer.annotated_data_param.faceboxes = True
     elif heads and all(_is_doubled(*head) for head in heads):
         edit = _as_in_textboxes
     else:
