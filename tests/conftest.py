@@ -53,6 +53,7 @@ def kernels(request, monkeypatch):
     else:
         monkeypatch.setattr(onednn, "LEAST_WORK", 4)
         monkeypatch.setattr(pooling, "FEW_VALUES", 0)
+        monkeypatch.setattr(pooling, "MANY_VALUES", 0)
     return request.param
 
 

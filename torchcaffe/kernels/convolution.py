@@ -32,6 +32,10 @@ class Sliding(NamedTuple):
         axes = zip(weight[2:], self.dilation, x[2:], self.pad, strict=True)
         return self.transposed or all((k - 1) * d < size + 2 * pad for k, d, size, pad in axes)
 
+    def is_pointwise(self, weight: Shape) -> bool:
+        """Whether it multiplies each pixel by one matrix."""
+        return count([*weight[2:], *self.stride, self.groups]) == 1 and not any(self.pad)
+
     def work(self, weight: Shape, x: Shape) -> int:
         """About how many multiply-adds it takes."""
         positions = count(x[2:]) if self.transposed else -(-count(x[2:]) // count(self.stride))

@@ -14,6 +14,7 @@ Kernel = Callable[..., Any]
 
 # Below this many multiply-adds, setting a oneDNN kernel up takes longer than the work.
 LEAST_WORK = 2**20
+_FEW_CHANNELS = 4  # a copy whose inner loop is over so few takes thrice as long
 _OPERATORS = (
     "_convolution_pointwise",
     "_convolution_pointwise_",
@@ -63,6 +64,19 @@ def packed_linear(weight: Tensor, bias: Tensor | None, ending: Rectifier | None)
     return lambda _, x, *unused: fused_linear(x.flatten(1), packed, bias, ending)
 
 
+def packed_pixels(weight: Tensor, bias: Tensor, bottom: Shape, ending: Rectifier | None) -> Kernel:
+    """A 1x1 convolution as a matrix product, which takes half as long to set up."""
+    (batch, channels, height, width), outputs = bottom, len(weight)
+    rows = (batch * height * width, channels), (channels, 1)
+    strides = (height * width * outputs, 1, width * outputs, outputs)
+    top = (batch, outputs, height, width), strides
+    packed = _ops._reorder_linear_weight(weight.flatten(1).contiguous(), rows[0][0])
+    multiply, arguments = _ops._linear_pointwise.default, (packed, bias, *_in_onednns_words(ending))
+    return lambda _, x, *unused: multiply(
+        channels_last(x).as_strided(*rows), *arguments
+    ).as_strided(*top)
+
+
 def packed_convolution(
     weight: Tensor,
     bias: Tensor | None,
@@ -81,19 +95,24 @@ def packed_convolution(
     words = _in_onednns_words(ending)
     if not adds:
         convolve = _ops._convolution_pointwise.default
-        return lambda _, x, *unused: convolve(_channels_last(x), *arguments, *words)
+        return lambda _, x, *unused: convolve(channels_last(x), *arguments, *words)
     # The form that is not in place fails on packed weights in torch 2.11.
     add_to = _ops._convolution_pointwise_.binary
     rest = (*arguments, "add", 1.0, *(words if ending else (None, [], None)))
     return lambda _, x, other, *unused: add_to(
-        _channels_last(other, copy=not may_overwrite), _channels_last(x), *rest
+        channels_last(other, copy=not may_overwrite), channels_last(x), *rest
     )
 
 
-def _channels_last(x: Tensor, copy: bool = False) -> Tensor:
+def channels_last(x: Tensor, copy: bool = False) -> Tensor:
     if x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last) and not copy:
         return x
-    return torch.empty_like(x, memory_format=torch.channels_last).copy_(x)
+    y = torch.empty_like(x, memory_format=torch.channels_last)
+    if x.shape[1] > _FEW_CHANNELS or x.stride(1) == 1:
+        return y.copy_(x)
+    for place, plane in zip(y.unbind(1), x.unbind(1), strict=True):
+        place.copy_(plane)
+    return y
 
 
 def _in_onednns_words(ending: Rectifier | None) -> tuple[str, list[float], str]:

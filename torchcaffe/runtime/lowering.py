@@ -53,13 +53,13 @@ def lower(graph: Graph, keys: Mapping[Node, str], net_state: NetState) -> Progra
 
 
 def _with_any_zeros(steps: Mapping[object, Step], outputs: Sequence[int]) -> tuple[Step, ...]:
-    """Marks the ReLUs that need no second pass to turn -0 into 0, as no reader could tell."""
+    """Marks the steps whose readers cannot tell -0 from 0. A ReLU then needs no second pass."""
     telling, marked = set(outputs), []
     for node, step in reversed(list(steps.items())):
         layer = node.layer if isinstance(node, Node) else None
-        rectifies = layer is not None and is_plain_relu(layer)
+        gains = layer is not None and (is_plain_relu(layer) or layer.passes_zeros)
         marked.append(
-            replace(step, any_zero=True) if rectifies and step.tops[0] not in telling else step
+            replace(step, any_zero=True) if gains and telling.isdisjoint(step.tops) else step
         )
         rule = "tells" if layer is None else zero_rule(layer)
         if rule == "tells" or (rule != "forgets" and not telling.isdisjoint(step.tops)):

@@ -80,14 +80,15 @@ class Pooling(Layer):
         window = self.window
         if self.pool != "MAX" or self._has_mask or not (window and window.is_native()):
             return None
+        maxima = kernels.maxima(window, x, ctx.any_zero)
         if ctx.finite:
-            return kernels.maxima(window)
+            return maxima
         if x.numel() < kernels.FEW_VALUES and not ctx.needs[0]:
             return kernels.cleaned_maxima(window, pool.lowest(x))
         save = Context.save if ctx.needs[0] else None
         exact = self.forward
         if x.is_cpu:
-            return kernels.hopeful_maxima(window, pool.lowest(x), exact, save)
+            return kernels.hopeful_maxima(window, maxima, pool.lowest(x), exact, save)
         return kernels.cleaned_maxima_and_indices(window, pool.lowest(x), save) if save else None
 
     def top_bound(self, largest: float) -> float:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.shapes import count
-from ...kernels import convolution, onednn
+from ...kernels import convolution, onednn, winograd
 from ...kernels.onednn import Kernel, Rectifier
 from ...layers import Context
 from ...layers.base import Product, Tops
@@ -65,6 +65,14 @@ class FusedProduct(Composite):
             return onednn.packed_linear(weight, bias, self._ending)
         if sliding is None:
             return lambda ctx, x, *_: self._finished(ctx, F.linear(x.flatten(1), weight, bias))
+        if packs and ctx.finite and (tile := winograd.best_tile(x.shape, weight, sliding)):
+            ending = None if self._adds else self._ending
+            tiled = winograd.convolution(weight, bias, sliding, x.shape, tile, ending)
+            if not self._adds:
+                return tiled
+            return lambda ctx, x, other, *_: self._finished(ctx, tiled(ctx, x), other)
+        if packs and not self._adds and sliding.is_pointwise(weight.shape):
+            return onednn.packed_pixels(weight, bias, x.shape, self._ending)
         if packs:
             settings = (sliding.pad, sliding.stride, sliding.dilation, sliding.groups)
             sum_into_spare = self._adds, 1 in ctx.spare
