@@ -31,6 +31,9 @@ class StandIn:
     def __init__(self, tapes):
         self.tapes = tapes
 
+    def stream_for_replay(self):
+        return 0
+
     def rehearse(self, work):
         work()
         return True

@@ -15,7 +15,9 @@ class Untraceable(Exception):
     """The function does not trace as one graph."""
 
 
-def compile_frozen(function: Any, arguments: tuple[Any, ...], on_gpu: bool) -> Callable[..., Any]:
+def compile_frozen(
+    function: Any, arguments: tuple[Any, ...], device: torch.device, cuda_graphs: bool
+) -> Callable[..., Any]:
     """Compile it by running it once. The caller answers for later arguments being like these."""
     from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
     from torch._inductor import config
@@ -25,7 +27,7 @@ def compile_frozen(function: Any, arguments: tuple[Any, ...], on_gpu: bool) -> C
     own = FunctionType(function.__code__.replace(), function.__globals__)
     options: dict[str, Any] = {
         "freezing": True,
-        "triton.cudagraphs" if on_gpu else "cpp_wrapper": True,
+        **({"triton.cudagraphs": cuda_graphs} if device.type == "cuda" else {"cpp_wrapper": True}),
         "guard_filter_fn": lambda guards: [False] * len(guards),
     }
     compiled = torch.compile(own, fullgraph=True, dynamic=False, options=options)

@@ -8,14 +8,21 @@ import torch
 
 Work = Callable[[], object]
 
+WORTHWHILE = 200  # replays, which pay for a capture and its check
 _WAIT = "called a synchronizing CUDA operation"
 
 
 class CudaRecorder:
-    """Its two methods are all that a stand-in needs."""
+    """Its three methods are all that a stand-in needs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def stream_for_replay(self) -> object | None:
+        """The one that a replay would run on; None while the caller records a graph of its own."""
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        return torch.cuda.current_stream(self._device).cuda_stream
 
     def rehearse(self, work: Work) -> bool:
         """Run it on the stream that will record it. False if it waits for the device, since a

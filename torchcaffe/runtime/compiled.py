@@ -30,9 +30,10 @@ class _Head(nn.Module):
 class Compiler:
     """Compiles the steps up to the first that runs foreign code, reads values or keeps state."""
 
-    def __init__(self, program: Program, source: str, like: Tensor) -> None:
+    def __init__(self, program: Program, source: str, like: Tensor, cuda_graphs: bool) -> None:
         self._program, self._source, self._device = program, source, like.device
-        self._cut(lambda step: not _is_traceable(step))
+        self._cuda_graphs = cuda_graphs
+        self._cut(lambda step: not is_traceable(step))
 
     def _cut(self, ends_head: Callable[[Step], bool]) -> None:
         steps = self._program.steps
@@ -65,7 +66,7 @@ class Compiler:
     def _compile(self, key: object, inputs: Sequence[Tensor], conditions: Conditions) -> None:
         try:
             arguments = (self._head, inputs, conditions)
-            self.graphs[key] = compile_frozen(_run_head, arguments, self._device.type == "cuda")
+            self.graphs[key] = compile_frozen(_run_head, arguments, self._device, self._cuda_graphs)
         except CompilerMissing as error:
             raise UsageError(
                 f"{self._source}: torch.compile failed; install a C++ compiler, or leave "
@@ -73,7 +74,7 @@ class Compiler:
             ) from error
         except Untraceable as error:
             # Which layer it was is not known, so the last suspect goes first.
-            suspects = list(filter(_is_users, self._program.steps[: self.length]))
+            suspects = list(filter(is_users, self._program.steps[: self.length]))
             if not suspects:
                 raise
             self._cut(lambda step: step is suspects[-1])
@@ -92,7 +93,7 @@ def _run_head(head: _Head, inputs: Sequence[Tensor], conditions: Conditions) -> 
     return head.runner.run({}, inputs, conditions, sizes=sizes), sizes
 
 
-def _is_traceable(step: Step) -> bool:
+def is_traceable(step: Step) -> bool:
     if step.unit is None:
         return False
     layer = step.unit.layer
@@ -100,6 +101,6 @@ def _is_traceable(step: Step) -> bool:
     return not (varies or layer.is_opaque or isinstance(layer, Source))
 
 
-def _is_users(step: Step) -> bool:
+def is_users(step: Step) -> bool:
     unit = step.unit
     return unit is not None and unit.site.message is not None and unit.layer.comes_from == "user"

@@ -12,28 +12,35 @@ from torch import Tensor, nn
 
 from ..core.precision import NARROW_TYPES, without_autocast
 from ..errors import UsageError
+from ..kernels.cuda_graph import RECORDERS
 from ..kernels.modes import below_autograd
 from .compiled import Compiler
 from .conditions import PLAIN, Conditions, conditions_for
 from .loop import Trail
 from .net_module import NetModule, program_of, set_program, source_of
 from .passes import rewritten
+from .replaying import Replayer
 from .unit import is_unwatched
 
 
 def optimize(
-    model: NetModule, *, compile: bool = False, dtype: torch.dtype | None = None
+    model: NetModule,
+    *,
+    compile: bool = False,
+    dtype: torch.dtype | None = None,
+    cuda_graphs: bool = True,
 ) -> "OptimizedModule":
     """A faster copy of a loaded model, for inference. It computes as in eval mode.
 
     `compile` also runs it through torch.compile, once for each input size. `dtype=torch.bfloat16`
-    runs convolutions and inner products in that type.
+    runs convolutions and inner products in that type. On a GPU, calls of one size are replayed as a
+    CUDA graph, unless `cuda_graphs` is off.
     """
     if not isinstance(model, NetModule) or isinstance(model, OptimizedModule):
         raise UsageError(f"optimize takes what torchcaffe.load gives, not {type(model).__name__}")
     if "forward" in vars(model):
         raise UsageError(f"{source_of(model)}: optimize cannot follow a forward that was replaced")
-    return OptimizedModule(copy.deepcopy(model), compile, dtype)
+    return OptimizedModule(copy.deepcopy(model), compile, dtype, cuda_graphs)
 
 
 optimize.__module__ = "torchcaffe"  # where pickles find it
@@ -41,7 +48,7 @@ optimize.__module__ = "torchcaffe"  # where pickles find it
 # What an unpickled copy gets again from its model. Hooks and the user's attributes are kept.
 _DERIVED = (
     *("_modules", "_runner", "_sizes", "_source", "_options", "_like", "_narrow", "_children"),
-    *("_compiler", "_is_stale", "_has_users_code", "step_names", "laps"),
+    *("_compiler", "_replayer", "_is_stale", "_has_users_code", "step_names", "laps"),
 )
 
 
@@ -49,19 +56,24 @@ class OptimizedModule(NetModule):
     """What `optimize` returns. Call it as you would its source. Its results have no gradients."""
 
     def __init__(
-        self, model: NetModule, compile: bool = False, dtype: torch.dtype | None = None
+        self,
+        model: NetModule,
+        compile: bool = False,
+        dtype: torch.dtype | None = None,
+        cuda_graphs: bool = True,
     ) -> None:
         """It takes the model over."""
         shapes, outputs = model.input_shapes, model.output_names
         super().__init__(program_of(model), shapes, outputs, source_of(model), None)
         self.laps: list[float] | None = None  # if set, each call adds the time after each step
         self._options: dict[str, Any] = {"compile": compile, "dtype": dtype}
+        self._options["cuda_graphs"] = cuda_graphs
         self.model = model.eval().requires_grad_(False)
         self.training = False
         vars(self).update(_hooks_of(model))
-        self._rewrite(compile, dtype)
+        self._rewrite(**self._options)
 
-    def _rewrite(self, compile: bool, dtype: torch.dtype | None) -> None:
+    def _rewrite(self, compile: bool, dtype: torch.dtype | None, cuda_graphs: bool) -> None:
         model = self.model
         tensors = (*model.parameters(), *model.buffers(), torch.empty(0, device="cpu"))
         self._like = like = tensors[0].new_empty(0)
@@ -81,7 +93,9 @@ class OptimizedModule(NetModule):
             children[step.key] if step.unit is None else step.unit for step in program.steps
         )
         self.step_names = [getattr(children[step.key], "name", step.key) for step in program.steps]
-        self._compiler = Compiler(program, self._source, like) if compile else None
+        self._compiler = Compiler(program, self._source, like, cuda_graphs) if compile else None
+        replays = cuda_graphs and not compile and like.device.type in RECORDERS
+        self._replayer = Replayer(program, self._source, like.device) if replays else None
         self._has_users_code = not all(
             step.unit is not None and step.unit.layer.comes_from != "user" for step in steps
         )
@@ -97,7 +111,7 @@ class OptimizedModule(NetModule):
             self._rewrite(**self._options)
         if conditions is PLAIN and self._narrow is None and self._compiler is None:
             with nullcontext() if self._has_users_code else below_autograd():
-                return self._runner.run(self._children, inputs, PLAIN, trail, self.laps)
+                return self._run_steps(inputs, PLAIN, trail)
         if conditions.exporting:
             raise UsageError(f"{self._source}: export the loaded model, not its optimized copy")
         if conditions.transforming:
@@ -112,8 +126,15 @@ class OptimizedModule(NetModule):
             if self._compiler is not None and conditions.tuned:
                 outputs = self._compiler.run(self._children, inputs, conditions)
             if outputs is None:
-                outputs = self._runner.run(self._children, inputs, conditions, None, self.laps)
+                outputs = self._run_steps(inputs, conditions, None)
         return [y.to(like.dtype) if y.dtype in NARROW_TYPES else y for y in outputs]
+
+    def _run_steps(
+        self, inputs: Sequence[Tensor], conditions: Conditions, trail: Trail | None
+    ) -> list[Tensor]:
+        if self._replayer is not None:
+            return self._replayer.run(self._children, inputs, conditions, self.laps)
+        return self._runner.run(self._children, inputs, conditions, trail, self.laps)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         del self.steps

@@ -8,13 +8,12 @@ from torch import Tensor
 from ..core.shapes import Shape
 from ..errors import warn
 from ..kernels import foreach
-from ..kernels.cuda_graph import RECORDERS, Work
+from ..kernels.cuda_graph import RECORDERS, WORTHWHILE, Work
 from ..net import Net
 from .randomness import random_states, set_random_states
 from .updater import gradients_of, weights_of
 
 _WARM_UP = 2  # eager passes with the same shapes, before a capture
-_WORTHWHILE = 200  # replays, which pay for a capture and its check
 
 
 @dataclass
@@ -64,7 +63,7 @@ class CapturedPasses:
 
     def _drop_graph(self) -> None:
         if self._graph:
-            self._warm_up = _WARM_UP if self._graph.replays >= _WORTHWHILE else 4 * self._warm_up
+            self._warm_up = _WARM_UP if self._graph.replays >= WORTHWHILE else 4 * self._warm_up
         self._graph, self._steady = None, 0
 
     def _try_capture(self, overwrite: bool) -> None:
