@@ -33,6 +33,7 @@ nav:
       - net.md
       - training.md
       - data.md
+      - ssd.md
       - pycaffe.md
       - opencv.md
       - command-line.md

@@ -144,5 +144,7 @@ def augmented_images_a_second(batches=40):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print("| SSD300's augmentation, on one thread | Images a second |\n|---|---|")
     for name, rate in augmented_images_a_second().items():
-        print(f"{name}: {rate:.0f} images a second")
+        print(f"| {name} | {rate:.0f} |")

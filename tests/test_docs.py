@@ -59,7 +59,9 @@ def test_a_link_to_a_missing_heading_is_found(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name
+    "page",  # test_ssd_example.py runs those of ssd.md
+    [p for p in PAGES if "```python" in p.read_text("utf-8") and p.name != "ssd.md"],
+    ids=lambda page: page.name,
 )
 @pytest.mark.slow
 def test_snippets_run(page, tmp_path):
