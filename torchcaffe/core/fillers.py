@@ -10,7 +10,10 @@ from torch import Tensor
 from ..errors import DefinitionError, did_you_mean
 from .shapes import Shape, count, show
 
-_TYPES = ("bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier")
+_TYPES = (
+    *("bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier"),
+    "diagonal",  # FlowNet's
+)
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,13 @@ class Filler:
     std: float = 1.0
     sparse: int = -1
     variance_norm: str = "FAN_IN"
+    diag_val: tuple[float, ...] = ()
 
     @classmethod
     def from_message(cls, message: Any) -> "Filler":
         """The filler that a FillerParameter describes."""
-        values = {field.name: getattr(message, field.name) for field in fields(cls)}
+        values = {field.name: getattr(message, field.name, ()) for field in fields(cls)}
+        values["diag_val"] = tuple(values["diag_val"])
         values["variance_norm"] = message.VarianceNorm.Name(message.variance_norm)
         return cls(**values)
 
@@ -67,9 +72,19 @@ class Filler:
             return tensor
         if self.type == "bilinear":
             return tensor.copy_(_bilinear_plane(shape[3], tensor.device).expand(shape))
+        if self.type == "diagonal":
+            return self._fill_diagonal(tensor)
         tensor.normal_(self.mean, self.std)
         if self.sparse >= 0:
             tensor *= torch.empty_like(tensor).bernoulli_(self.sparse / shape[0])
+        return tensor
+
+    def _fill_diagonal(self, tensor: Tensor) -> Tensor:
+        """Output n is the mean of input n's window, times `diag_val[n]` or else 1."""
+        kernels = tensor.zero_().view(*(*tensor.shape, 1, 1)[:2], -1)
+        size = min(kernels.shape[:2])
+        values = tensor.new_tensor([*self.diag_val, *[1.0] * size][:size])
+        kernels.diagonal().copy_(values / kernels.shape[2])
         return tensor
 
     def _fan(self, shape: Shape) -> float:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection
 from ..errors import UsageError, quoted
 from ..formats.schema import Message
 from ..layers import Layer, find_layer_type
+from ..layers.forks.flow.writer import FLOWriter
 from ..layers.forks.segmentation.deeplab import MatWriteStandIn
 from ..layers.stock.sources import HDF5OutputStandIn
 from .feed import Reader
+from .flo_output import FLOOutput
 from .hdf5_layers import HDF5Data
 from .hdf5_output import HDF5Output
 from .mat_output import MatWrite
@@ -15,6 +17,8 @@ from .memory_layer import MemoryData
 from .pixel_labels import ImageLabelmapData, ImageSegData, WindowSegData
 from .record_layers import Data, ImageData
 from .ssd.layer import AnnotatedData
+from .video.choosing import open_video_data
+from .video.segments import SequenceData
 from .window_layer import WindowData
 
 FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
@@ -30,7 +34,7 @@ FEEDS: dict[str, Callable[[Message, Reader], Layer]] = {
         WindowData,
         WindowSegData,
     )
-}
+} | {"SequenceData": SequenceData, "VideoData": open_video_data}
 
 
 def open_layer(spec: Message, reader: Reader, replaced: Collection[str]) -> Layer | None:
@@ -40,6 +44,8 @@ def open_layer(spec: Message, reader: Reader, replaced: Collection[str]) -> Laye
         return HDF5Output(spec, reader.inputs)
     if registered is MatWriteStandIn:
         return MatWrite(spec, reader.inputs)
+    if registered is FLOWriter:
+        return FLOOutput(spec)
     if registered or spec.type not in FEEDS or spec.bottom:
         return None
     missing = [top for top in spec.top if top not in replaced]

@@ -5,6 +5,7 @@ _YOLO = f"YOLO detectors can be run, but not trained; {_DEPLOY}"
 _TRAINING = f"it is for training only; {_DEPLOY}"
 
 REFUSALS = {
+    "CustomData": "FlowNet's databases are not read; give its tops as input_shapes, and feed them",
     "DenseImageData": _TRAINING,
     "MarginInnerProduct": _TRAINING,
     "RegionLoss": _YOLO,

@@ -1,3 +1,12 @@
 """Optical flow."""
 
-from . import augmentation, correlation, losses, pixelwise, resizing, warp, writer  # noqa: F401
+from . import (  # noqa: F401
+    augmentation,
+    correlation,
+    losses,
+    pixelwise,
+    random_augmentation,
+    resizing,
+    warp,
+    writer,
+)

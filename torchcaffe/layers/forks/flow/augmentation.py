@@ -10,7 +10,7 @@ from ....core.shapes import Shape, count, require_axes, show
 from ....errors import DefinitionError, ShapeError
 from ....formats import StoredBlob
 from ....formats.schema import Message, given
-from ...base import Param
+from ...base import Param, Tops
 from ...context import Context
 from ...forms import Form, holding
 from ...plain import flow as plain
@@ -85,8 +85,12 @@ class DataAugmentation(NoBackward):
             raise ShapeError(f"its mean is for {show(wanted[axes])}, but the bottom is {show(x)}")
         return [top]
 
-    def forward(self, ctx: Context, x: Tensor, *learned: Tensor) -> Tensor:
-        x = plain.crop_centre(x, list(self.crop)) if self.crop else x
+    def forward(self, ctx: Context, x: Tensor, *learned: Tensor) -> Tops:
+        return self._centred(
+            ctx, plain.crop_centre(x, list(self.crop)) if self.crop else x, learned
+        )
+
+    def _centred(self, ctx: Context, x: Tensor, learned: Sequence[Tensor]) -> Tensor:
         if not learned:
             return x - x.new_tensor(self.mean or (0,)).view(-1, 1, 1)
         # The fork learns in either phase.

@@ -7,8 +7,8 @@ from ...context import Context
 
 
 class NoBackward(Layer):
-    constant_tops = (0,)
-    unforced_bottoms = (0, 1)
+    constant_tops = (0, 1)
+    unforced_bottoms = (0, 1, 2)
 
-    def backward(self, ctx: Context, g: Tensor) -> list[None]:
+    def backward(self, ctx: Context, *top_diffs: Tensor) -> list[None]:
         return [None] * len(ctx.needs)

@@ -20,6 +20,14 @@ class FLOWriter(Layer):
 
     keeps_positions = True
 
+    def __init__(self, spec: Message) -> None:
+        self.file: str = spec.writer_param.file
+        self.folder: str = spec.writer_param.folder
+
+    def caution(self, flow: Shape) -> str | None:
+        place = self.file or self.folder
+        return f"only a torchcaffe.Net writes to {place!r}" if place else None
+
     def reshape(self, flow: Shape) -> list[Shape]:
         if len(flow) != 4 or flow[1] != 2:
             raise ShapeError(f"a flow has the shape (N, 2, H, W), but the bottom has {show(flow)}")

@@ -1,1 +1,3 @@
-"""Reading text."""
+"""Finding and reading text."""
+
+from . import axes, ctc_decoding, ctc_losses, dense_block, indicator, lstm  # noqa: F401

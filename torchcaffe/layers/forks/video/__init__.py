@@ -1,3 +1,3 @@
 """Nets over clips."""
 
-from . import c3d, gather, nd, p3d  # noqa: F401
+from . import batch_reduction, c3d, gather, nd, p3d  # noqa: F401

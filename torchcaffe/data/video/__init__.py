@@ -1,0 +1,1 @@
+"""The data layers of the video forks."""
