@@ -25,7 +25,7 @@ from torchcaffe.core.precision import exact
 from torchcaffe.formats import parse_definition, schema
 
 from .architectures import SIDES, definition, googlenet, resnet_50, squeezenet_1_1
-from .by_hand import ByHand, training_step
+from .peer import in_torch_nn, training_step
 
 WARM_UP = 5  # steps, within which Solver captures and checks its graph
 TURNS, TURN_SECONDS = 7, 0.2
@@ -145,7 +145,7 @@ def training(net, precision, targets, args, shapes=None):
     label = torch.randint(10, data.shape[:1], device=args.device)
     solver, mixed = solver_of(net, model, data, label, precision), precision == "bf16"
     layout = torch.channels_last if mixed else torch.contiguous_format
-    models = {"torch.nn": ByHand(model).to(memory_format=layout), "load": model}
+    models = {"torch.nn": in_torch_nn(model).to(memory_format=layout), "load": model}
     for module in models.values() if mixed else ():
         module.forward = torch.autocast(args.device.type, torch.bfloat16)(module.forward)
     data = data.contiguous(memory_format=layout)
@@ -167,7 +167,7 @@ def inference(net, args, compiled=False):
     shape = (1, 3, TOY_SIDE, TOY_SIDE) if args.toy else model.input_shapes["data"]
     x = torch.rand(shape, device=args.device)
     name = "optimize(compile=True)" if compiled else "optimize"
-    models = {"torch.nn": ByHand(model), name: torchcaffe.optimize(model, compile=compiled)}
+    models = {"torch.nn": in_torch_nn(model), name: torchcaffe.optimize(model, compile=compiled)}
     runners = {name: partial(module, x) for name, module in models.items()}
     race(f"{net.__name__}, batch 1", runners, {name: 0 if compiled else 2}, args, 1e-4)
 

@@ -56,10 +56,10 @@ def module(job):
     import torchcaffe
 
     model, x = torchcaffe.load(job["prototxt"], job["weights"]), torch.tensor(np.load(job["input"]))
-    if job.get("by_hand"):
-        from benchmarks.by_hand import ByHand
+    if job.get("torch_nn"):
+        from benchmarks.peer import in_torch_nn
 
-        model = ByHand(model)
+        model = in_torch_nn(model)
         if job.get("is_chain"):  # which needs no look-up of each layer
             model = torch.nn.Sequential(*model.children())
     if "optimize" in job:
@@ -102,12 +102,12 @@ def torch_loop(job):
     import torch
 
     import torchcaffe
-    from benchmarks.by_hand import ByHand, training_step
+    from benchmarks.peer import in_torch_nn, training_step
 
     batch = {name: torch.tensor(values) for name, values in np.load(job["batch"]).items()}
     shapes = {name: values.shape for name, values in batch.items()}
     model = torchcaffe.load(job["prototxt"], job["weights"], phase="train", input_shapes=shapes)
-    model = ByHand(model) if job["by_hand"] else model
+    model = in_torch_nn(model) if job.get("torch_nn") else model
     if job.get("channels_last"):
         model = model.to(memory_format=torch.channels_last)
         batch["data"] = batch["data"].to(memory_format=torch.channels_last)

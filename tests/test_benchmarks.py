@@ -5,7 +5,7 @@ import torch
 
 import torchcaffe
 from benchmarks import architectures, gpu
-from benchmarks.by_hand import ByHand
+from benchmarks.peer import in_torch_nn
 
 from .support.recording import relative_error
 from .support.reference import MODELS, needs_shared
@@ -34,4 +34,4 @@ def test_our_architectures_have_the_published_weights_shapes(net):
 def test_the_peer_computes_the_same(net):
     model, x = gpu.load(net, 1, "cpu", "test"), torch.rand(1, 3, 64, 64)
     with torch.no_grad():
-        assert relative_error(model(x), ByHand(model)(x)["scores"].numpy()) < 1e-5
+        assert relative_error(model(x), in_torch_nn(model)(x).numpy()) < 1e-5
