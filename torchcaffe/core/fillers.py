@@ -13,6 +13,7 @@ from .shapes import Shape, count, show
 _TYPES = (
     *("bilinear", "constant", "gaussian", "msra", "positive_unitball", "uniform", "xavier"),
     "diagonal",  # FlowNet's
+    "gaussian_unitball",  # happynear's
 )
 
 
@@ -29,11 +30,12 @@ class Filler:
     sparse: int = -1
     variance_norm: str = "FAN_IN"
     diag_val: tuple[float, ...] = ()
+    alpha: float = 0.0  # happynear's: the slope of the leaky ReLU that follows an msra filler
 
     @classmethod
     def from_message(cls, message: Any) -> "Filler":
         """The filler that a FillerParameter describes."""
-        values = {field.name: getattr(message, field.name, ()) for field in fields(cls)}
+        values = {field.name: getattr(message, field.name, field.default) for field in fields(cls)}
         values["diag_val"] = tuple(values["diag_val"])
         values["variance_norm"] = message.VarianceNorm.Name(message.variance_norm)
         return cls(**values)
@@ -65,7 +67,11 @@ class Filler:
             bound = math.sqrt(3 / self._fan(shape))
             return tensor.uniform_(-bound, bound)
         if self.type == "msra":
-            return tensor.normal_(0, math.sqrt(2 / self._fan(shape)))
+            return tensor.normal_(0, math.sqrt(2 / self._fan(shape) / (1 + self.alpha**2)))
+        if self.type == "gaussian_unitball":
+            rows = tensor.normal_().view(count(shape[:1]), -1)
+            rows /= rows.norm(dim=1, keepdim=True)
+            return tensor
         if self.type == "positive_unitball":
             rows = tensor.uniform_().view(count(shape[:1]), -1)
             rows /= rows.sum(1, keepdim=True)

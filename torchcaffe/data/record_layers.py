@@ -16,7 +16,7 @@ from .float_labels import float_label, has_no_classes
 from .image_list import Entry, ImageList
 from .images import read_image
 from .item_feed import ItemFeed
-from .shuffling import shuffled
+from .shuffling import pooled, shuffled
 from .ssd.retouching import RETOUCHING_FIELDS, Retouching
 from .store import Record
 from .transform import Transformer
@@ -74,7 +74,10 @@ class Data(_LabelledImages[Record]):
     def __init__(self, spec: Message, reader: Reader) -> None:
         super().__init__(spec, reader, spec.data_param.batch_size)
         self._database = database_of(spec, reader)
-        first = self.start(self._database.endless_records())
+        records = self._database.endless_records()
+        if (batches := spec.data_param.shuffle_pool_size) > 1:
+            records = pooled(records, self.batch_size, batches, self.order_rng)
+        first = self.start(records)
         with named(self.name(first)):
             datum = parse_datum(first[1])
         floats = optional(spec.data_param, "float_labels")

@@ -1,10 +1,12 @@
-"""A random order of any length that takes no memory."""
+"""Random orders: of any length, in no memory; or of an endless series, through a pool."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 
 _ROUNDS, _CHUNK = 8, 4096
+_Item = TypeVar("_Item")
 
 
 def shuffled(length: int, rng: np.random.Generator) -> Iterator[int]:
@@ -20,3 +22,21 @@ def shuffled(length: int, rng: np.random.Generator) -> Iterator[int]:
             left, right = right, left ^ (mixed >> np.uint64(64 - half))
         indices = left * np.uint64(2**half) + right
         yield from indices[indices < length].tolist()
+
+
+def pooled(
+    items: Iterator[_Item], batch_size: int, batches: int, rng: np.random.Generator
+) -> Iterator[_Item]:
+    """Cysu's `shuffle_pool_size`, for an endless series.
+
+    So many batches come in order, and fill a pool. Each later one is drawn from the pool, and the
+    next items take its places.
+    """
+    pool = []
+    for _ in range(batch_size * batches):
+        pool.append(next(items))
+        yield pool[-1]
+    while True:
+        for place in rng.choice(len(pool), batch_size, replace=False):
+            yield pool[place]
+            pool[place] = next(items)

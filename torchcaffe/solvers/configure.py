@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from ..errors import DefinitionError, did_you_mean, quoted
+from ..formats.schema import optional
 from ..module.model import CaffeModule, selection_of
 from .batch import Group
 from .optimizers import OPTIMIZERS, CaffeOptimizer
@@ -48,7 +49,8 @@ def make_scheduler(file: SolverFile, optimizer: CaffeOptimizer) -> LRPolicy:
     fields = ("lr_policy", "gamma", "power", "stepsize", "stepvalue", "max_iter")
     forks = ("plateau_winsize", "stagelr", "stageiter")
     with file.named_in_errors():
-        return LRPolicy(optimizer, **{name: getattr(file.param, name) for name in fields + forks})
+        settings = {name: getattr(file.param, name) for name in fields + forks}
+        return LRPolicy(optimizer, **settings, min_lr=optional(file.param, "min_lr"))
 
 
 def _groups(params: Multiplied, lr: float, weight_decay: float) -> list[Group]:

@@ -1,4 +1,4 @@
-"""Caffe's seven learning-rate policies, and two of its forks'."""
+"""Caffe's seven learning-rate policies, and four of its forks'."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..errors import DefinitionError, UsageError, did_you_mean, quoted
 from ..formats.solver_state import Plateau
 
-POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "plateau", "multifixed")
+POLICIES = (
+    *("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid"),
+    *("plateau", "multifixed", "stepdecr", "smoothstep"),
+)
 
 
 class LRPolicy(LRScheduler):
@@ -21,6 +24,7 @@ class LRPolicy(LRScheduler):
     rates, which only a group's `lr_mult` scales.
     """
 
+    min_lr: float | None = None  # the least rate, before `lr_mult`
     # The lowest loss and the last event: as the host last saw them, and on the loss's device.
     _plateau: tuple[float, int]
     _observed: tuple[Tensor, Tensor] | None
@@ -38,6 +42,7 @@ class LRPolicy(LRScheduler):
         plateau_winsize: Sequence[int] = (),
         stagelr: Sequence[float] = (),
         stageiter: Sequence[int] = (),
+        min_lr: float | None = None,
     ) -> None:
         if lr_policy not in POLICIES:
             raise DefinitionError(
@@ -46,13 +51,14 @@ class LRPolicy(LRScheduler):
             )
         if gamma < 0 and lr_policy not in ("fixed", "poly", "multifixed"):
             raise DefinitionError(f"the {lr_policy} policy needs a gamma of 0 or more")
-        if stepsize < 1 and lr_policy in ("step", "sigmoid"):
+        if stepsize < 1 and lr_policy in ("step", "sigmoid", "stepdecr", "smoothstep"):
             raise DefinitionError(f"the {lr_policy} policy needs a stepsize above 0")
         if lr_policy == "multifixed" and not 0 < len(stagelr) == len(stageiter):
             raise DefinitionError("the multifixed policy needs a stagelr for each stageiter")
         self.lr_policy, self.gamma, self.power = lr_policy, gamma, power
         self.stepsize, self.stepvalue, self.max_iter = stepsize, list(stepvalue), max_iter
         self.stagelr, self.stageiter = list(stagelr), list(stageiter)
+        self.min_lr = min_lr
         self.current_step = 0  # as of the last update, which is what a solver state holds
         self.plateau_winsize = list(plateau_winsize)
         self.plateau = Plateau()
@@ -61,7 +67,7 @@ class LRPolicy(LRScheduler):
     @property
     def coming_step(self) -> int:
         """The power of gamma in the next update. Multistep moves on by at most one at a time."""
-        if self.lr_policy == "step":
+        if self.lr_policy in ("step", "stepdecr"):
             return self.last_epoch // self.stepsize
         due = self.stepvalue[self.current_step :][:1] if self.lr_policy == "multistep" else []
         return self.current_step + any(self.last_epoch >= value for value in due)
@@ -76,6 +82,10 @@ class LRPolicy(LRScheduler):
             match self.lr_policy:
                 case "sigmoid":
                     return float(1 / (1 + np.exp(-gamma * (iteration - np.float32(self.stepsize)))))
+                case "stepdecr":
+                    return float(one - gamma * np.float32(self.coming_step))
+                case "smoothstep":
+                    base, exponent = gamma, float(iteration / np.float32(self.stepsize))
                 case "exp":
                     base, exponent = gamma, float(self.last_epoch)
                 case "inv":
@@ -91,7 +101,7 @@ class LRPolicy(LRScheduler):
     def rate(self, base_lr: float) -> float:
         """The next update's rate, before `lr_mult`."""
         if self.lr_policy != "multifixed":
-            return base_lr * self.factor()
+            return self._floored(base_lr * self.factor(), 1)
         stages = zip(self.stagelr, self.stageiter, strict=True)
         return next((rate for rate, last in stages if self.last_epoch <= last), self.stagelr[-1])
 
@@ -100,7 +110,13 @@ class LRPolicy(LRScheduler):
         if self.lr_policy == "multifixed":
             return [self.rate(0) * group.get("lr_mult", 1) for group in self.optimizer.param_groups]
         factor = self.factor()
-        return [base * factor for base in self.base_lrs]
+        return [
+            self._floored(base * factor, group.get("lr_mult", 1))
+            for base, group in zip(self.base_lrs, self.optimizer.param_groups, strict=True)
+        ]
+
+    def _floored(self, rate: float, lr_mult: float) -> float:
+        return rate if self.min_lr is None else max(rate, self.min_lr * lr_mult)
 
     def step(self, epoch: int | None = None) -> None:
         """Move on to the next update's rate."""

@@ -3,11 +3,13 @@
 _DEPLOY = "run the model's deploy prototxt, which lacks this layer"
 _YOLO = f"YOLO detectors can be run, but not trained; {_DEPLOY}"
 _TRAINING = f"it is for training only; {_DEPLOY}"
+_OPENPOSE = "OpenPose's databases and its drawing of maps are not here"
 
 REFUSALS = {
-    "CustomData": "FlowNet's databases are not read; give its tops as input_shapes, and feed them",
+    "CustomData": "FlowNet's databases are not read",
     "DenseImageData": _TRAINING,
-    "MarginInnerProduct": _TRAINING,
+    "CPMData": _OPENPOSE,
+    "OPData": _OPENPOSE,
     "RegionLoss": _YOLO,
     "Yolov3": _YOLO,
 }

@@ -1,3 +1,20 @@
-"""Face recognition."""
+"""Faces and people."""
 
-from . import center_loss, unit_norm  # noqa: F401
+from . import (  # noqa: F401
+    center_loss,
+    distance_losses,
+    flip,
+    focal_loss,
+    guided_dropout,
+    insanity,
+    margins,
+    matching,
+    pose,
+    products,
+    scales,
+    sphereface,
+    tuned_margin,
+    unit_norm,
+    variants,
+    wing_loss,
+)

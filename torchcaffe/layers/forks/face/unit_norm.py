@@ -1,4 +1,6 @@
-"""happynear's Normalize."""
+"""happynear's Normalize, and arcface-caffe's NormL2."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from ....errors import DefinitionError, UnsupportedError
 from ....formats.schema import Message, enum_name
 from ...base import Layer, Tops
 from ...context import Context
+from ...forms import Branches, Form, with_trailing_axes
 from ...registry import fork_layer
 
 _EPS = 1e-6
@@ -44,10 +47,7 @@ class UnitNorm(Layer):
 
     def forward(self, ctx: Context, x: Tensor) -> Tops:
         x = x.reshape(legacy_shape(x.shape))
-        if self.normalize_type == "L2":
-            norm = (x.square().sum(1, keepdim=True) + _EPS).sqrt()
-        else:
-            norm = x.abs().sum(1, keepdim=True) + _EPS
+        norm = self._norm(x)
         y = x / norm
         if any(ctx.needs):
             ctx.save(y.clone(), norm.clone())  # later layers may work in place on the tops
@@ -58,3 +58,49 @@ class UnitNorm(Layer):
         norm_slope = y if self.normalize_type == "L2" else y.sign()
         diff = (g - norm_slope * (g * y).sum(1, keepdim=True)) / norm
         return (diff + norm_diff[0] * norm_slope if self.bp_norm else diff).reshape(ctx.shapes[0])
+
+    def _norm(self, x: Tensor) -> Tensor:
+        if self.normalize_type == "L2":
+            return (x.square().sum(1, keepdim=True) + _EPS).sqrt()
+        return x.abs().sum(1, keepdim=True) + _EPS
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        missing = 4 - len(bottoms[0])
+
+        def unit(x: Tensor) -> Tensor:
+            x = with_trailing_axes(x, missing)
+            return x / self._norm(x)
+
+        if self._gives_norm:
+            return Branches(unit, lambda x: self._norm(with_trailing_axes(x, missing)))
+        return unit
+
+
+@fork_layer("NormL2")
+class NormL2(Layer):
+    """arcface-caffe's. Divides each whole item by its L2 norm."""
+
+    allows_in_place = False
+
+    def reshape(self, x: Shape) -> list[Shape]:
+        return [legacy_shape(x)]
+
+    @staticmethod
+    def _norm(x: Tensor) -> Tensor:
+        return (x.square().sum((1, 2, 3), keepdim=True) + 1e-7).sqrt()
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        x = x.reshape(legacy_shape(x.shape))
+        norm = self._norm(x)
+        y = x / norm
+        if any(ctx.needs):
+            ctx.save(y.clone(), norm)
+        return y
+
+    def backward(self, ctx: Context, g: Tensor) -> Tensor:
+        y, norm = ctx.saved
+        return ((g - y * (g * y).sum((1, 2, 3), keepdim=True)) / norm).reshape(ctx.shapes[0])
+
+    def as_torch(self, bottoms: Sequence[Shape]) -> Form:
+        missing = 4 - len(bottoms[0])
+        return [lambda x: with_trailing_axes(x, missing), lambda x: x / self._norm(x)]

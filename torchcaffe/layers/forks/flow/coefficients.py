@@ -69,7 +69,7 @@ def require_coefficients(shape: Shape, items: int) -> None:
 
 
 def unpacked(blob: Tensor, snap: bool = False) -> dict[str, Tensor]:
-    """From (..., 42) to (..., 1, 1) for each name. `snap` drops what would change next to nothing."""
+    """From (..., 42) to (..., 1, 1) for each name. `snap` drops changes that are next to none."""
     values = {}
     for name, column in zip(NAMES, blob[..., None, None].unbind(-3), strict=True):
         neutral, value = (1, column.exp()) if name in _FACTORS else (0, column)

@@ -18,7 +18,7 @@ from .ctc import costs_and_diffs, packed
 
 
 def require_sequences(scores: Shape) -> None:
-    """Raise unless that is a shape of steps, items and classes, in either order of the first two."""
+    """Raise unless that is a shape of steps and items, in either order, and then classes."""
     if len(scores) < 3 or count(scores[3:]) != 1 or not (scores[0] and scores[2]):
         raise ShapeError(f"the scores must have 3 axes, but have shape {show(scores)}")
 

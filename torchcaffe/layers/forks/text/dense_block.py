@@ -67,7 +67,7 @@ class DenseBlock(Layer):
             )
 
     def _stages(self, transition: int) -> list[_Stage]:
-        """In the order in which they run. Blobs go by kind, with the bottlenecks' after the rest."""
+        """In the order in which they run. Blobs go by kind, with the bottlenecks' last."""
         size = self.transitions
         firsts = [5 * size, 0] if self.bottleneck else [0]
         weights = [first + transition for first in firsts]
