@@ -27,6 +27,8 @@ def _combine(net: Draft, operation: str, a: Operand, b: Operand) -> Blob:
         a, b = b, a
     assert isinstance(a, Blob)
     x, kind = tile_to(net, a, shape), {"SUM": "Bias", "PROD": "Scale"}.get(operation)
+    if isinstance(b, Tensor):
+        b = for_any_batch(b, x.batch.axis - len(shape))
     if isinstance(b, Tensor) and b.numel() > 1:
         if kind:
             return _with_constant(net, kind, x, b)
@@ -38,12 +40,20 @@ def _combine(net: Draft, operation: str, a: Operand, b: Operand) -> Blob:
     b = with_rank(net, b, len(shape))
     if kind and b.shape != shape:
         # Scale and Bias stretch their second bottom over the trailing axes only.
-        last = max((axis for axis, size in enumerate(b.shape) if size > 1), default=0)
+        last = max((x.batch.axis, *(axis for axis, size in enumerate(b.shape) if size > 1)))
         if last + 1 < len(shape):
             b = tile_to(net, reshape(net, b, b.shape[: last + 1]), shape[: last + 1])
             settings: dict[str, Any] = {f"{kind.lower()}_param": {"axis": 0}}
             return net.add(kind, [x, b], **settings)
     return net.add("Eltwise", [x, tile_to(net, b, shape)], eltwise_param={"operation": operation})
+
+
+def for_any_batch(constant: Tensor, axis: int) -> Tensor:
+    """A constant that only repeats along the batch's axis, which is negative, has size 1 there."""
+    if constant.dim() < -axis or not constant.numel():
+        return constant
+    first = constant.narrow(axis, 0, 1)
+    return first if constant.eq(first).all() else constant
 
 
 def _with_constant(net: Draft, kind: str, x: Blob, constant: Tensor) -> Blob:
@@ -83,8 +93,14 @@ def _reverse_subtract(net: Draft, a: Operand, b: Operand, alpha: float) -> Blob:
     return add(net, b, a, -alpha)
 
 
+@rule("lerp")
+def _lerp(net: Draft, start: Blob | Tensor, end: Blob | Tensor, weight: Operand) -> Blob:
+    step = subtract(net, end, net.blob(start))
+    return add(net, multiply(net, step, weight), start)
+
+
 @rule("div", "true_divide")
-def _divide(net: Draft, a: Operand, b: Operand, rounding: str | None = None) -> Blob:
+def divide(net: Draft, a: Operand, b: Operand, rounding: str | None = None) -> Blob:
     if rounding:
         raise Inexpressible("Caffe cannot round")
     return multiply(net, a, power(net, b, -1) if isinstance(b, Blob) else 1 / torch.as_tensor(b))
@@ -162,5 +178,18 @@ def swish(net: Draft, x: Blob, beta: float = 1) -> Blob:
     return multiply(net, x, net.add("Sigmoid", [power(net, x, scale=beta)]))
 
 
+@rule("gelu")
+def _gelu(net: Draft, x: Blob, approximate: str) -> Blob:
+    if approximate != "tanh":
+        raise Inexpressible("Caffe has no erf; its tanh form converts: use approximate='tanh'")
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    gain = 2 * math.sqrt(2 / math.pi)
+    settings = {"operation": "SUM", "coeff": [gain, gain * 0.044715]}
+    inner = net.add("Eltwise", [x, power(net, x, 3)], eltwise_param=settings)
+    return multiply(net, x, net.add("Sigmoid", [inner]))
+
+
+rule("rrelu")(lambda net, x, low, high, *options: _leaky_relu(net, x, (low + high) / 2))
+rule("log_sigmoid")(lambda net, x: _softplus(net, x, -1))
 rule("hardswish")(lambda net, x: multiply(net, x, _hardsigmoid(net, x)))
 rule("mish")(lambda net, x: multiply(net, x, net.add("TanH", [_softplus(net, x)])))

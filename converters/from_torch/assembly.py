@@ -15,7 +15,7 @@ class Assembly:
         self, name: str, draft: Draft, inputs: Mapping[str, Blob], outputs: Mapping[str, Blob]
     ) -> None:
         self.name, self.inputs, self.outputs = name, dict(inputs), _own_tops(draft, outputs)
-        self._draft = draft
+        self._draft, self.batch_axis = draft, next(iter(inputs.values()), Blob(())).batch.axis
         self._layers = _needed(draft.layers, list(self.outputs.values()))
         self._blob_names: dict[Blob, str] = {}
 
@@ -39,7 +39,7 @@ class Assembly:
         layer_names = name_layers(layers)
         names = self._blob_names = name_blobs(layers, {blob: name for name, blob in ends.items()})
 
-        net, stored = schema.bvlc().NetParameter(name=self.name), []
+        net, stored = schema.text().NetParameter(name=self.name), []
         for name, blob in self.inputs.items():
             shapes = {"shape": [{"dim": blob.shape}]}
             own = layer_names.claim(name)

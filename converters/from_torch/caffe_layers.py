@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchcaffe.core.shapes import Shape
 from torchcaffe.formats import StoredWeights, schema
 from torchcaffe.formats.schema import Message
-from torchcaffe.graph import Node
+from torchcaffe.graph import Graph, Node
 from torchcaffe.graph.weights import to_stored
 from torchcaffe.layers import Layer
 from torchcaffe.layers.registry import is_users_type
@@ -36,6 +36,8 @@ def unchanged_net(
     if any(m._forward_hooks or m._forward_pre_hooks for m in model.modules()):  # noqa: SLF001
         return None
     graph, keys = selection_of(model).resolve()
+    if _gives_overwritten_value(graph):
+        return None
     # A net that needs a fork goes back in that fork's words.
     forked = any(node.layer.comes_from == "fork" for node in graph.nodes)
     tensors: dict[object, Tensor] = {}
@@ -64,6 +66,17 @@ def unchanged_net(
             layer = (schema.to_text if forked else _for_caffe_1_0)(originals[node.origin])
             net.layer.append(_without(layer, "include", "exclude"))
     return net, to_stored(graph, lambda param: tensors[param].float())
+
+
+def _gives_overwritten_value(graph: Graph) -> bool:
+    """An output that names a layer is its top as it leaves it, which Caffe may not keep."""
+    tapped = set()
+    for node in graph.nodes:
+        if any(node.bottoms[index].memory in tapped for index in node.in_place):
+            return True
+        if node.inserted and node.tops[0] in graph.outputs:
+            tapped.add(node.bottoms[0].memory)
+    return False
 
 
 def _add_input_layer(net: Message, node: Node, shapes: Mapping[str, Shape]) -> None:
@@ -136,18 +149,26 @@ def kept_whole(model: nn.Module) -> Iterator[list[LayerModule]]:
 
 
 def add_layer(
-    net: Draft, module: LayerModule, bottoms: Sequence[Blob | Tensor], weights: Sequence[Tensor]
+    net: Draft,
+    module: LayerModule,
+    bottoms: Sequence[Blob | Tensor],
+    weights: Sequence[Tensor],
+    for_its_fork: bool,
 ) -> list[Blob]:
     require_constant(*weights)
     layer, blobs = module.layer, [net.blob(bottom) for bottom in bottoms]
     shapes = layer.reshape(*(blob.shape for blob in blobs))
-    if _in_caffe_1_0(layer):
+    if _in_caffe_1_0(layer) or (for_its_fork and not is_users_type(module.site.type)):
         wiring = ("name", "bottom", "top", "include", "exclude", "loss_weight")
-        message = _without(_for_caffe_1_0(module.site.message), *wiring)
+        message = module.site.message if for_its_fork else _for_caffe_1_0(module.site.message)
+        message = _without(schema.to_text(message), *wiring)
         if module.site.training is None:
             message.ClearField("phase")
-        tops = net.add_message(message, blobs, shapes, weights, main=True)
+        saved = [weight.reshape(layer.saved_shape(tuple(weight.shape))) for weight in weights]
+        tops = net.add_message(message, blobs, shapes, saved, main=True)
         net.layers[-1].shares_data = layer.shares_data  # as a Concat of one bottom does, too
+        for top in tops:
+            top.size_varies = layer.shapes_depend_on_values or any(b.size_varies for b in blobs)
         return tops
     # What came after 1.0 is spelt out.
     if computes_as(layer, Clip):
@@ -156,6 +177,6 @@ def add_layer(
         return [swish(net, blobs[0], layer.beta)]
     if computes_as(layer, Pooling) and layer.window and len(shapes) == 1:
         return [pool_planes(net, blobs[0], layer.pool, layer.window, shapes[0][2:])]
-    hint = "; a fork's layers are written only in a model that is as `load` gave it"
+    hint = "; pass forks=True to write the net for its fork"
     hint = hint if layer.comes_from == "fork" else ""
     raise Inexpressible(f"this {module.site.type} layer is not in Caffe 1.0{hint}")

@@ -20,14 +20,15 @@ from torchcaffe.module import CaffeModule, load
 from torchcaffe.module.model import files_of, selection_of
 from torchcaffe.module.stock import StockModule, origin_of
 
-from ..check import Check, compare, describe, worst
+from ..check import Check
 from ..destinations import keep_trained, require_place_for_text, require_place_for_weights
-from ..probing import Shapes, batch_axes
 from ..running import layers_of, traceable_keys
 from ..to_torch.way_back import as_loaded
 from ..trees import tree_flatten_with_path, tree_map_only
+from . import verifying
 from .assembly import Assembly
 from .caffe_layers import kept_whole, unchanged_net
+from .forks import Forks, forks_for
 from .origins import marked
 from .sizes import axes_to_fix, second_shapes
 from .translate import Translation
@@ -42,13 +43,15 @@ def to_caffe(
     *,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    forks: bool | Sequence[str] = False,
     verify: bool = True,
 ) -> Check | None:
     """Write a module, as it computes in eval mode, as a prototxt and weights for stock Caffe 1.0.
 
     Where the net would be wrong at other sizes than those of `example_inputs`, it rejects them.
-    Whatever Caffe cannot express exactly is refused, all in one error. An unchanged model from
-    `load` that needs a fork is written for it.
+    Whatever Caffe cannot express exactly is refused, all in one error. A model from `load` that
+    needs a fork is written for it. With `forks`, Permute, Interp, ShuffleChannel and Normalize, or
+    those of them that it names, take the place of longer constructions from stock layers.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"to_caffe takes an nn.Module, not {type(model).__name__}")
@@ -67,6 +70,7 @@ def to_caffe(
     if isinstance(model, StockModule):
         with _evaluating(model):
             model = as_loaded(model) or model
+    allowed = forks_for(model, forks)
 
     with (
         _evaluating(original),
@@ -92,17 +96,18 @@ def to_caffe(
             trials = Trials(original, args, model.input_names, model.output_names, written)
             return _verify(trials, prototxt)
 
-        assembly = _translated(model, args, input_names, output_names)
+        assembly = _translated(model, args, allowed, input_names, output_names)
         write(*assembly.build())
         written = _reloaded(new_prototxt, new_weights)
-        trials = Trials(original, args, list(assembly.inputs), list(assembly.outputs), written)
+        ends = list(assembly.inputs), list(assembly.outputs)
+        trials = Trials(original, args, *ends, written, assembly.batch_axis)
         if fixed := axes_to_fix(trials, assembly.assumed_axes()):
             for name, axis in reversed(fixed):
                 assembly.fix_size(name, axis)
             write(*assembly.build())
             trials.written = _reloaded(new_prototxt, new_weights)
         check = _verify(trials, prototxt) if verify else None
-        if set(fixed) & set(batch_axes(trials.example)):
+        if set(fixed) & set(trials.batch):
             warn(
                 f"{prototxt}: this net would not match {type(model).__name__} at another batch "
                 "size, so it takes only the example's; convert again for each size that you need"
@@ -119,6 +124,7 @@ def _reloaded(prototxt: Path, weights: Path, outputs: Sequence[str] | None = Non
 def _translated(
     model: nn.Module,
     args: tuple[Any, ...],
+    forks: Forks,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
 ) -> Assembly:
@@ -142,7 +148,9 @@ def _translated(
             raise ConversionError(
                 f"torch.export cannot trace {type(model).__name__} on these inputs: {reason}"
             ) from error
-        translation = Translation(model, program, caffe_layers, origins)
+        translation = Translation(model, program, caffe_layers, origins, forks)
+        if translation.is_time_first():
+            translation = Translation(model, program, caffe_layers, origins, forks, batch_axis=1)
 
     blobs = list(translation.inputs.values())
     inputs = ["data"] if len(blobs) == 1 else list(translation.inputs)
@@ -190,14 +198,7 @@ def _chosen(given: Sequence[str] | None, default: list[str], noun: str) -> list[
 
 
 def _verify(trials: Trials, shown: FilePath) -> Check:
-    def check(shapes: Shapes) -> Check:
-        want = trials.run_model(trials.draw(shapes))
-        return compare(shown, describe(shapes), want, trials.run_net(trials.draw(shapes)))
-
-    checks = [check(trials.example)]
-    if (second := second_shapes(trials)) != trials.example:
-        checks.append(check(second))
-    return worst(checks)
+    return verifying.verify(trials, second_shapes(trials), shown)
 
 
 @contextmanager

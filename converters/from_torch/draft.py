@@ -1,8 +1,8 @@
 """A Caffe net under construction. Names are given at the end, when all layers are known."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,10 +16,25 @@ class Inexpressible(Exception):
     """An operation has no exact form in Caffe 1.0. The message says why, or what to use instead."""
 
 
+class Batch(NamedTuple):
+    """Where a blob seems to have the batch. A wrong guess costs only the freedom of its size."""
+
+    axis: int = 0
+    lead: int = 1  # what is merged into that axis ahead of it, as T is in (T * N, H)
+
+
+class Call(NamedTuple):
+    operator: str
+    args: Sequence[Any]
+
+
 @dataclass(eq=False)
 class Blob:
     shape: Shape
     maker: "DraftLayer | None" = None
+    batch: Batch = field(default_factory=Batch)
+    call: Call | None = None  # the first operation that gave it
+    size_varies: bool = False  # with the values, so that `shape` is a guess
     original_name: str = ""  # in a model that came from Caffe
     was_in_place: bool = False
 
@@ -37,18 +52,24 @@ class DraftLayer:
 
 
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, fork_types: Collection[str] = ()) -> None:
+        self.fork_types = fork_types  # which may take the place of stock constructions
         self.layers: list[DraftLayer] = []
+        self.batch_size = 1
+        self.sequences: list[Blob] = []  # what recurrent layers step through, along axis 0
         self.scope = ""  # names the layers of the operation at hand
         self.expected: Shape = ()  # that operation's first result
+        self.used: Collection[int] = ()  # those of its results that are read, if it has several
         self.assumed: list[tuple[Blob, int]] = []
-        self.fills: dict[
-            Tensor, Blob
-        ] = {}  # constants from zeros_like and its kin, and their model
+        self.fills: dict[Tensor, Blob] = {}  # constants from zeros_like and its kin; their models
+        self.param_names: set[str] = set()
 
     def assume(self, x: Blob, axes: Iterable[int]) -> None:
         """The layers at hand are right only while the blob keeps its size on those axes."""
         self.assumed += [(x, axis) for axis in axes]
+
+    def assume_all_but_batch(self, x: Blob) -> None:
+        self.assume(x, (axis for axis in range(len(x.shape)) if axis != x.batch.axis))
 
     def add(
         self,
@@ -60,7 +81,7 @@ class Draft:
         **settings: Any,
     ) -> Blob:
         """Add a layer with one top, whose shape is by default the first bottom's."""
-        message = schema.bvlc().LayerParameter(type=kind, **settings)
+        message = schema.text().LayerParameter(type=kind, **settings)
         top = bottoms[0].shape if shape is None else tuple(shape)
         return self.add_message(message, bottoms, [top], weights, main)[0]
 
@@ -73,7 +94,8 @@ class Draft:
         main: bool = False,
     ) -> list[Blob]:
         layer = DraftLayer(message, bottoms, weights, self.scope, main)
-        layer.tops = [Blob(shape, layer) for shape in shapes]
+        batch = bottoms[0].batch if bottoms else Batch()
+        layer.tops = [Blob(s, layer, batch if batch.axis < len(s) else Batch()) for s in shapes]
         layer.shares_data = getattr(find_layer_type(message.type), "shares_data", False)
         self.layers.append(layer)
         return layer.tops

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchcaffe.core.shapes import count
+from torchcaffe.core.shapes import count, with_size
 
-from .draft import Blob, Draft, Inexpressible
+from .arithmetic import add, power
+from .draft import FIXED, Blob, Draft, Inexpressible
+from .padding import pad_with_zeros
 from .rules import require_constant, rule
-from .shaping import geometry, narrow, pad_with_zeros, reshape, with_rank
+from .shaping import geometry, merged, narrow, reshape, with_rank
 
 Sizes = Sequence[int]
 
@@ -100,42 +102,58 @@ def _sliding(
 
 
 @rule("linear")
-def _linear(net: Draft, x: Blob, weight: Tensor, bias: Tensor | None) -> Blob:
+def linear(net: Draft, x: Blob, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Blob:
     require_constant(weight, bias)
     if weight.dim() != 2:
         raise Inexpressible("its weight is not a matrix")
     settings = {"num_output": len(weight), "bias_term": bias is not None}
     settings |= {"axis": len(x.shape) - 1} if len(x.shape) != 2 else {}
     weights = [weight] if bias is None else [weight, bias.expand(len(weight))]
-    return net.add("InnerProduct", [x], net.expected, weights, True, inner_product_param=settings)
+    shape = (*x.shape[:-1], len(weight))
+    return net.add(
+        "InnerProduct", [x], shape, weights, True, inner_product_param=settings, **options
+    )
 
 
-@rule("matmul", "mm")
-def _matmul(net: Draft, x: Blob, matrix: Tensor) -> Blob:
-    if not isinstance(matrix, Tensor) or matrix.dim() != 2:
-        raise Inexpressible("Caffe multiplies only by a constant matrix, on the right")
-    return _linear(net, x, matrix.T, None)
+def mix(net: Draft, x: Blob, axis: int, matrix: Tensor) -> Blob:
+    """Multiply along any one axis by a matrix that does not learn."""
+    net.assume(x, [axis])
+    if axis == len(x.shape) - 1:
+        return linear(net, x, matrix, param=[FIXED])
+    planes = x if (axis, len(x.shape)) == (1, 4) else merged(net, x, axis, axis + 1, axis + 2)
+    settings = {"num_output": len(matrix), "kernel_size": [1], "bias_term": False}
+    shape, weights = with_size(planes.shape, 1, len(matrix)), [matrix[..., None, None]]
+    y = net.add("Convolution", [planes], shape, weights, convolution_param=settings, param=[FIXED])
+    return reshape(net, y, with_size(x.shape, axis, len(matrix)), x.batch)
 
 
-@rule("_native_batch_norm_legit_no_training")
-def _batch_norm(
-    net: Draft,
-    x: Blob,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float,
-    eps: float,
-) -> list[Any]:
-    require_constant(gamma, beta, mean, variance)
-    statistics = [mean, variance, torch.ones(1)]
-    y = net.add("BatchNorm", [x], None, statistics, True, batch_norm_param={"eps": eps})
-    if gamma is not None or beta is not None:
-        weights = [torch.ones_like(mean) if gamma is None else gamma]
-        weights += [] if beta is None else [beta]
-        y = net.add("Scale", [y], None, weights, scale_param={"bias_term": beta is not None})
-    return [y]
+TWO_BLOBS = "Caffe has no matrix product of two blobs, and both factors depend on the input"
+
+
+@rule("matmul", "mm", "bmm", "mv")
+def _matmul(net: Draft, a: Blob | Tensor, b: Blob | Tensor) -> Blob:
+    x, constant = (a, b) if isinstance(a, Blob) else (b, a)
+    assert isinstance(x, Blob)
+    if isinstance(constant, Blob):
+        raise Inexpressible(TWO_BLOBS)
+    matrices = constant.reshape(-1, *constant.shape[-2:])
+    matrix = matrices[0]
+    if not matrices.eq(matrix).all() or count(x.shape[:-2]) < len(matrices):
+        raise Inexpressible("Caffe multiplies by one constant matrix, and this is a stack of them")
+    if x is a:
+        y = linear(net, x, matrix.T if matrix.dim() == 2 else matrix[None])
+    else:
+        y = mix(net, x, max(len(x.shape) - 2, 0), torch.atleast_2d(matrix))
+    return reshape(net, y, net.expected)
+
+
+@rule("addmm")
+def _addmm(
+    net: Draft, offset: Blob | Tensor, a: Blob | Tensor, b: Blob | Tensor, beta: float, alpha: float
+) -> Blob:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return add(net, alpha * a @ b, offset, beta)
+    return add(net, power(net, _matmul(net, a, b), scale=alpha), offset, beta)
 
 
 @rule("prelu")

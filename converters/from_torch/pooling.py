@@ -12,9 +12,9 @@ from torchcaffe.layers.stock.pooling_window import Window
 
 from .arithmetic import multiply, power, subtract
 from .draft import Blob, Draft, Inexpressible
-from .learned import per_axis
+from .learned import mix, per_axis
 from .rules import rule
-from .shaping import join, narrow, reshape
+from .shaping import join, merged, narrow, reshape
 
 Sizes = Sequence[int]
 
@@ -56,11 +56,10 @@ def _pool_axis(
     net.assume(x, [axis])
     if geometry == (1, 1, 0):
         return x
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    planes = reshape(net, x, (count(before[:1]), count(before[1:]), x.shape[axis], count(after)))
+    planes = merged(net, x, min(axis, 1), axis, axis + 1)
     window = Window((geometry[0], 1), (geometry[1], 1), (geometry[2], 0))
-    y = pool_planes(net, planes, method, window, (size, count(after)))
-    return reshape(net, y, with_size(x.shape, axis, size))
+    y = pool_planes(net, planes, method, window, (size, planes.shape[3]), geometry[1] == 1)
+    return reshape(net, y, with_size(x.shape, axis, size), x.batch)
 
 
 def _pool(
@@ -164,33 +163,45 @@ for _axes in (1, 2, 3):
     rule(f"adaptive_max_pool{_axes}d")(_values_only(partial(_adaptive_pool, "MAX", _axes)))
 
 
-def _reduced(net: Draft, x: Blob, method: str, axes: Sizes | int | None) -> Blob:
-    """The mean or maximum over those axes, or over all, keeping them with size 1."""
+def axes_of(x: Blob, axes: Sizes | int | None) -> list[int]:
+    """None and an empty list mean all."""
     axes = [axes] if isinstance(axes, int) else axes or range(len(x.shape))
-    chosen = sorted(axis % len(x.shape) for axis in axes)
+    return sorted(axis % len(x.shape) for axis in axes) if x.shape else []
+
+
+def reduced(net: Draft, x: Blob, method: str, axes: Sizes | int | None) -> Blob:
+    """The mean or maximum over those axes, keeping them with size 1."""
+    chosen = axes_of(x, axes)
     if chosen == [2, 3] and len(x.shape) == 4:
         return _pool_whole_planes(net, x, method)
+    if chosen == [1] and len(x.shape) == 4 and method == "AVE":  # at any height and width
+        return mix(net, x, 1, torch.full((1, x.shape[1]), 1 / x.shape[1]))
     for axis in chosen:
         x = _pool_axis(net, x, method, axis, (x.shape[axis], 1, 0), 1)
     return x
 
 
+def summed(net: Draft, x: Blob, axes: Sizes | int | None) -> Blob:
+    net.assume(x, axes_of(x, axes))
+    mean = reduced(net, x, "AVE", axes)
+    return power(net, mean, scale=count(x.shape) // count(mean.shape))
+
+
 @rule("mean")
 def _mean(net: Draft, x: Blob, axes: Sizes | None = None, *options: Any) -> Blob:
     return reshape(
-        net, _reduced(net, x, "AVE", axes if isinstance(axes, list) else None), net.expected
+        net, reduced(net, x, "AVE", axes if isinstance(axes, list) else None), net.expected
     )
 
 
 @rule("sum")
 def _sum(net: Draft, x: Blob, axes: Sizes | None = None, *options: Any) -> Blob:
-    net.assume(x, axes if isinstance(axes, list) and axes else range(len(x.shape)))
-    return power(net, _mean(net, x, axes), scale=count(x.shape) // count(net.expected))
+    return reshape(net, summed(net, x, axes if isinstance(axes, list) else None), net.expected)
 
 
 @rule("amax", "max.default")
 def _amax(net: Draft, x: Blob, axes: Sizes | int | None = None, keep: bool = False) -> Blob:
-    return reshape(net, _reduced(net, x, "MAX", axes), net.expected)
+    return reshape(net, reduced(net, x, "MAX", axes), net.expected)
 
 
 rule("max.dim")(_values_only(_amax))
@@ -204,6 +215,6 @@ def _softmax(net: Draft, x: Blob, axis: int, *options: Any) -> Blob:
 @rule("log_softmax", "_log_softmax")
 def _log_softmax(net: Draft, x: Blob, axis: int, *options: Any) -> Blob:
     # Softmax then Log would give -inf where a probability underflows.
-    shifted = subtract(net, x, _reduced(net, x, "MAX", axis))
-    mean = _reduced(net, net.add("Exp", [shifted]), "AVE", axis)
+    shifted = subtract(net, x, reduced(net, x, "MAX", axis))
+    mean = reduced(net, net.add("Exp", [shifted]), "AVE", axis)
     return subtract(net, shifted, net.add("Log", [mean], log_param={"scale": x.shape[axis]}))

@@ -1,4 +1,4 @@
-"""Operations that only move values."""
+"""Reshaping, cutting, joining and repeating."""
 
 import sys
 from collections.abc import Sequence
@@ -11,21 +11,61 @@ from torch import Tensor
 from torchcaffe.core.shapes import Shape, count, with_size
 from torchcaffe.formats import schema
 
-from .draft import FIXED, Blob, Draft, Inexpressible
+from .draft import FIXED, Batch, Blob, Draft, Inexpressible
 from .rules import rule
 
 
-def reshape(net: Draft, x: Blob, shape: Sequence[int]) -> Blob:
-    """Axis 0 is copied or inferred, so that the batch stays free wherever it can."""
+def reshape(net: Draft, x: Blob, shape: Sequence[int], batch: Batch | None = None) -> Blob:
+    """The batch's axis is copied or inferred, so that it stays free wherever it can."""
     shape = tuple(shape)
-    while x.shape != shape and x.maker and x.maker.message.type in ("Reshape", "Flatten"):
+    if batch is None:
+        batch = x.batch if x.shape == shape else _batch_in(shape, x, net.batch_size)
+
+    def is_done(x: Blob) -> bool:
+        return (x.shape, x.batch.axis) == (shape, batch.axis)
+
+    while not is_done(x) and x.maker and x.maker.message.type in ("Reshape", "Flatten"):
         x = x.maker.bottoms[0]
-    if x.shape == shape:
+    if is_done(x):
         return x
-    if len(shape) == 2 and len(x.shape) > 2 and x.shape[0] == shape[0]:
+    axis = batch.axis
+    is_copied = axis == x.batch.axis and x.shape[axis : axis + 1] == shape[axis : axis + 1]
+    if len(shape) == 2 < len(x.shape) and is_copied and axis == 0:
         return net.add("Flatten", [x], shape)
-    net.assume(x, range(1, len(x.shape)))
-    dims = [0 if x.shape[:1] == shape[:1] else -1, *shape[1:]] if shape else []
+    net.assume_all_but_batch(x)
+    dims = with_size(shape, axis, 0 if is_copied else -1) if shape else ()
+    y = net.add("Reshape", [x], shape, reshape_param={"shape": {"dim": dims}})
+    y.batch = batch
+    return y
+
+
+def _batch_in(shape: Shape, x: Blob, batch_size: int) -> Batch:
+    """Where the batch lies once x has that shape: as many values are ahead of it as before."""
+    ahead = count(x.shape[: x.batch.axis]) * x.batch.lead
+    for axis, size in enumerate(shape):
+        before = count(shape[:axis])
+        # A batch of 1 is in an axis of that size, or else at the end of the axis before.
+        is_last_of = before * size == ahead and (size == 1 or shape[axis + 1 : axis + 2] != (1,))
+        if before * size > ahead or (batch_size == 1 and is_last_of):
+            return Batch(axis, max(ahead // max(before, 1), 1))
+    return Batch()
+
+
+def merged(net: Draft, x: Blob, *points: int) -> Blob:
+    """With one axis for each run of axes between those positions. An empty run has size 1."""
+    runs = list(pairwise((0, *points, len(x.shape))))
+    axis = next((i for i, (a, b) in enumerate(runs) if a <= x.batch.axis < b), 0)
+    lead = count(x.shape[runs[axis][0] : x.batch.axis]) * x.batch.lead
+    return reshape(net, x, [count(x.shape[a:b]) for a, b in runs], Batch(axis, lead))
+
+
+def with_channels(net: Draft, x: Blob, channels: int) -> Blob:
+    """Axis 2 makes up for the change to axis 1, whatever its size."""
+    if x.shape[1] == channels:
+        return x
+    shape = (x.shape[0], channels, count(x.shape[1:3]) // channels, *x.shape[3:])
+    net.assume(x, [1])
+    dims = [0, channels, -1, *[0] * (len(shape) - 3)]
     return net.add("Reshape", [x], shape, reshape_param={"shape": {"dim": dims}})
 
 
@@ -36,8 +76,16 @@ def cut(net: Draft, x: Blob, axis: int, points: Sequence[int]) -> list[Blob]:
     net.assume(x, [axis])
     edges = pairwise((0, *points, x.shape[axis]))
     settings = {"axis": axis, "slice_point": points}
-    message = schema.bvlc().LayerParameter(type="Slice", slice_param=settings)
+    message = schema.text().LayerParameter(type="Slice", slice_param=settings)
     return net.add_message(message, [x], [with_size(x.shape, axis, b - a) for a, b in edges])
+
+
+def cut_evenly(net: Draft, x: Blob, axis: int, parts: int) -> list[Blob]:
+    net.assume(x, [axis])
+    if parts == 1:
+        return [x]
+    message = schema.text().LayerParameter(type="Slice", slice_param={"axis": axis})
+    return net.add_message(message, [x], [with_size(x.shape, axis, x.shape[axis] // parts)] * parts)
 
 
 def narrow(net: Draft, x: Blob, axis: int, start: int, end: int) -> Blob:
@@ -75,17 +123,20 @@ def tile_to(net: Draft, x: Blob, shape: Shape) -> Blob:
     return x
 
 
-def spread(net: Draft, x: Blob, kernel: Tensor, stride: Sequence[int]) -> Blob:
+def spread(
+    net: Draft, x: Blob, kernel: Tensor, stride: Sequence[int], pad: Sequence[int] = ()
+) -> Blob:
     """A fixed Deconvolution that writes each value of (N, C, ...) out through one kernel."""
-    channels = x.shape[1]
-    size = [s * (n - 1) + k for n, k, s in zip(x.shape[2:], kernel.shape, stride, strict=True)]
+    channels, pad = x.shape[1], pad or [0] * len(stride)
+    axes = zip(x.shape[2:], kernel.shape, stride, pad, strict=True)
     settings = {"num_output": channels, "group": channels, "bias_term": False}
+    settings |= geometry(kernel_size=kernel.shape, stride=stride, pad=pad)
     return net.add(
         "Deconvolution",
         [x],
-        (*x.shape[:2], *size),
+        (*x.shape[:2], *(s * (n - 1) + k - 2 * p for n, k, s, p in axes)),
         [kernel.expand(channels, 1, *kernel.shape)],
-        convolution_param={**settings, **geometry(kernel_size=kernel.shape, stride=stride)},
+        convolution_param=settings,
         param=[FIXED],
     )
 
@@ -105,47 +156,17 @@ def geometry(**fields: Sequence[int]) -> dict[str, Any]:
     return settings
 
 
-def pad_with_zeros(net: Draft, x: Blob, margins: Sequence[tuple[int, int]]) -> Blob:
-    """`margins` has the amounts before and after each axis. Negative ones crop."""
-    for axis, (before, after) in enumerate(margins):
-        x = narrow(net, x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
-    margins = [(max(before, 0), max(after, 0)) for before, after in margins]
-    shape = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
-    padded = [axis for axis, margin in enumerate(margins) if any(margin)]
-    if not padded:
-        return x
-    # Caffe slides over the axes after the channels, so add unit axes in front as needed.
-    first = min(padded[0], 2)
-    x = reshape(net, x, (*x.shape[:first], *[1] * (2 - first), *x.shape[first:]))
-    kernel = torch.zeros([sum(margin) + 1 for margin in margins[first:]])
-    kernel[tuple(before for before, _ in margins[first:])] = 1
-    return reshape(net, spread(net, x, kernel, [1] * kernel.dim()), shape)
-
-
 @rule("alias", "clone", "contiguous", "detach", "_to_copy", "to", "type_as", "lift_fresh_copy")
 def _unchanged(net: Draft, x: Blob, *options: Any) -> Blob:
     return x
 
 
-@rule("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+VIEWS = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+
+
+@rule(*VIEWS)
 def _view(net: Draft, x: Blob, *sizes: Any) -> Blob:
     return reshape(net, x, net.expected)
-
-
-@rule("permute")
-def _permute(net: Draft, x: Blob, order: Sequence[int]) -> Blob:
-    moved = [axis % len(x.shape) for axis in order if x.shape[axis] > 1]
-    # A batch of 1 would let any order pass here, and be wrong for the next batch.
-    if moved != sorted(moved) or (order and order[0] % len(x.shape)):
-        raise Inexpressible("stock Caffe has no Permute layer")
-    return reshape(net, x, net.expected)
-
-
-@rule("transpose", "t")
-def _transpose(net: Draft, x: Blob, first: int = 0, second: int = -1) -> Blob:
-    order = list(range(len(x.shape)))
-    order[first], order[second] = order[second], order[first]
-    return _permute(net, x, order)
 
 
 @rule("expand", "repeat")
@@ -167,7 +188,7 @@ def _stack(net: Draft, parts: Sequence[Blob | Tensor], axis: int) -> Blob:
     return join(net, [reshape(net, net.blob(part), shape) for part in parts], axis)
 
 
-@rule("split", "split_with_sizes")
+@rule("split", "split_with_sizes", "unsafe_split")
 def _split(net: Draft, x: Blob, sizes: int | Sequence[int], axis: int) -> list[Blob]:
     net.assume(x, [axis])
     length = x.shape[axis]
@@ -195,46 +216,40 @@ def _select(net: Draft, x: Blob, axis: int, index: int) -> Blob:
     return reshape(net, take(net, x, axis % len(x.shape), [index % x.shape[axis]]), net.expected)
 
 
-@rule("constant_pad_nd")
-def _constant_pad(net: Draft, x: Blob, amounts: Sequence[int], value: float | None) -> Blob:
-    if value and max(amounts) > 0:
-        raise Inexpressible("Caffe pads with zeros only")
-    last = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    return pad_with_zeros(net, x, [(0, 0)] * (len(x.shape) - len(last)) + last)
+@rule("copy", "fill")
+def _copy(
+    net: Draft, target: Blob | Tensor, source: Blob | Tensor | float, *options: Any
+) -> Blob | Tensor:
+    if isinstance(source, Blob):
+        return tile_to(net, source, net.expected)
+    constant = torch.as_tensor(source, dtype=torch.float32).expand(net.expected)
+    if isinstance(target, Blob) and constant.min() == constant.max():
+        net.fills[constant] = target
+    return constant
 
 
-@rule("pad")
-def _pad(net: Draft, x: Blob, amounts: Sequence[int], mode: str, value: float | None) -> Blob:
-    if mode != "constant":
-        raise Inexpressible(f"Caffe has no {mode} padding; pad with zeros")
-    return _constant_pad(net, x, amounts, value)
+@rule("slice_scatter")
+def _assign_slice(
+    net: Draft,
+    base: Blob | Tensor,
+    part: Blob | Tensor,
+    axis: int,
+    start: int | None,
+    end: int | None,
+    step: int,
+) -> Blob:
+    axis %= len(base.shape)
+    length = base.shape[axis]
+    indices = list(range(length))
+    indices[start:end:step] = range(length, length + part.shape[axis])
+    if part.shape[axis] == length:
+        return net.blob(part)
+    return take(net, join(net, [net.blob(base), net.blob(part)], axis), axis, indices)
 
 
-def _nearest(operator: Any) -> Any:
-    def upsample(net: Draft, x: Blob, *options: Any) -> Blob:
-        size, scales = options[:2]
-        if size is not None or any(scale % 1 for scale in scales):
-            net.assume(x, range(2, len(x.shape)))
-        # Torch itself says where each output comes from, so its rounding is kept.
-        sources = []
-        for axis in range(2, len(x.shape)):
-            line = (
-                torch.arange(x.shape[axis]).float().view(with_size((1,) * len(x.shape), axis, -1))
-            )
-            picked = operator(line.expand(1, 1, *x.shape[2:]).contiguous(), *options)
-            sources.append(picked.movedim(axis, 0).flatten(1)[:, 0].long().tolist())
-        factors = []
-        for axis, indices in enumerate(sources, 2):
-            factor = max(len(indices) // x.shape[axis], 1)
-            is_whole = indices == [i // factor for i in range(x.shape[axis] * factor)]
-            factors.append(factor if is_whole else 1)
-            x = x if is_whole else take(net, x, axis, indices)
-        return spread(net, x, torch.ones(factors), factors) if max(factors) > 1 else x
-
-    return upsample
-
-
-for _name in [
-    f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
-]:
-    rule(_name)(_nearest(getattr(torch.ops.aten, _name)))
+@rule("select_scatter")
+def _assign(net: Draft, base: Blob | Tensor, part: Blob | Tensor, axis: int, index: int) -> Blob:
+    axis %= len(base.shape)
+    index %= base.shape[axis]
+    part = reshape(net, net.blob(part), with_size(tuple(base.shape), axis, 1))
+    return _assign_slice(net, base, part, axis, index, index + 1, 1)

@@ -16,11 +16,12 @@ from torchcaffe.graph import Graph
 from torchcaffe.graph.reports import problems_of
 from torchcaffe.layers.helpers import differ_only_in_ones
 
-from ..check import compare, repeatable
-from ..probing import Shapes, batch_axes, resized
+from ..check import repeatable
+from ..probing import Shapes, resized
 from ..running import working_copy
 from .size_reads import SizeReads, size_reads
 from .trials import Trials
+from .verifying import compare
 
 Axis = tuple[str, int]
 
@@ -57,8 +58,8 @@ def axes_to_fix(trials: Trials, assumed: Sequence[Axis]) -> list[Axis]:
         return _agrees(trials, other, by_value)
 
     fixed: list[Axis] = []
-    if batch := batch_axes(base.shapes):
-        size = base.shapes[batch[0][0]][0]
+    if batch := trials.batch:
+        size = base.shapes[batch[0][0]][trials.batch_axis]
         single, more = (resized(base.shapes, dict.fromkeys(batch, n)) for n in (1, size + 1))
         if not (is_safe(more, is_batch=True) and (size == 1 or is_safe(single, is_batch=True))):
             fixed += batch
@@ -83,7 +84,7 @@ def second_shapes(trials: Trials) -> Shapes:
     shapes = trials.example
     original = trials.graph(shapes)
     planes = [(name, axis) for name, shape in shapes.items() for axis in (2, 3) if len(shape) > 3]
-    for axes in filter(None, (batch_axes(shapes), planes)):
+    for axes in filter(None, (trials.batch, planes)):
         other = resized(shapes, {(name, axis): shapes[name][axis] + 1 for name, axis in axes})
         graph = trials.graph(other)
         if not (problems_of(graph) or _needs_other_weights(graph, original)):
@@ -112,7 +113,7 @@ def _branches_on_batch(trials: Trials) -> bool:
             reads.calls.append("end")
         return reads.calls
 
-    large = resized(trials.example, dict.fromkeys(batch_axes(trials.example), _LARGE_BATCH))
+    large = resized(trials.example, dict.fromkeys(trials.batch, _LARGE_BATCH))
     try:
         return not _start_alike(calls(large), calls(trials.example))
     except (RuntimeError, TypeError):  # it cannot be copied, so there is no telling
@@ -122,9 +123,8 @@ def _branches_on_batch(trials: Trials) -> bool:
 def _agrees(trials: Trials, outcome: _Outcome, by_value: bool) -> bool:
     if outcome.wanted is None:
         return False
-    pairs = list(
-        zip(outcome.wanted.values(), trials.run_net(trials.draw(outcome.shapes)), strict=True)
-    )
+    args = trials.draw(outcome.shapes)
+    pairs = list(zip(outcome.wanted.values(), trials.run_net(args), strict=True))
     # `squeeze()` drops a batch of 1, and the values are the same.
     is_single = any(shape[:1] == (1,) for shape in outcome.shapes.values())
     if not all(
@@ -134,7 +134,7 @@ def _agrees(trials: Trials, outcome: _Outcome, by_value: bool) -> bool:
         return False
     try:
         if by_value:
-            compare("", "", outcome.wanted, [got.reshape(want.shape) for want, got in pairs])
+            compare(trials, args, outcome.wanted, [got.reshape(want.shape) for want, got in pairs])
     except ConversionError:
         return False
     return True
