@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.options import add_allow_python, add_net_options, net_options
+from ..core.picture_options import add_input_options
 from ..core.shapes import count, show
 from ..errors import CaffeError, ShapeError, UsageError, printable, quoted
 from ..formats.files import FilePath, check_destination, refuse_overwriting, replacing
@@ -20,7 +21,6 @@ from ..module import load
 from ..runtime import optimize
 from ..runtime.net_module import NetModule
 from .predict_boxes import Detector, add_box_options, picture_destinations
-from .predict_inputs import add_input_options
 from .predict_labels import Labels, read_labels
 from .predict_transform import Reader, readers
 

@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.arrays import Array
+from ..core.picture_options import mean_option, transform_options
 from ..core.shapes import Shape, show
 from ..errors import FormatError, ShapeError, UsageError, printable
 from ..formats.arrays import is_npy, read_npy
@@ -28,18 +27,7 @@ class PictureReader:
             raise UsageError(
                 f"{path}: an input of shape {show(shape)} is no image; give a .npy file"
             )
-        self.prepare = transform(
-            model,
-            _mean_option(args.mean),
-            args.scale,
-            args.channel_order,
-            args.resize,
-            args.crop,
-            args.antialias,
-            train_val=args.train_val or not args.no_transform,
-            transpose=args.transpose,
-            input_name=name,
-        )
+        self.prepare = transform(model, input_name=name, **transform_options(args))
         self.device = args.device
         self.mean_file = self.prepare.settings.mean_file
         self.description = f"images for {name!r}: {self.prepare.describe()}"
@@ -61,7 +49,7 @@ class ArrayReader:
         is_picture = name in _picture_inputs(model.input_shapes)  # labels stay as they are
         if args.train_val and is_picture:
             layer = named_layer(args.train_val, selection.definition, name)
-        mean, scale = (_mean_option(args.mean), args.scale) if layer or is_picture else (None, None)
+        mean, scale = (mean_option(args.mean), args.scale) if layer or is_picture else (None, None)
         if mean is None and layer:
             chosen = layers_mean(layer, self.shape[1] if len(self.shape) > 1 else 1)
         else:
@@ -125,10 +113,3 @@ def readers(
 def _picture_inputs(shapes: dict[str, Shape]) -> list[str]:
     sized = [name for name, shape in shapes.items() if len(shape) == 4 and shape[2:] != (1, 1)]
     return sized or list(shapes)[:1]
-
-
-def _mean_option(text: str | None) -> Array | str | None:
-    try:
-        return np.array(text.split(","), np.float32) if text else None
-    except ValueError:
-        return text

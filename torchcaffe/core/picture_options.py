@@ -1,6 +1,7 @@
-"""The options that say how `predict` prepares its input."""
+"""The options of the commands that prepare pictures."""
 
 import argparse
+from typing import Any
 
 
 def add_input_options(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,24 @@ def add_input_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="ignore transform_param, for arrays that are already prepared",
     )
+
+
+def transform_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those options, as the keyword arguments of `transform`."""
+    plain = ("scale", "channel_order", "resize", "crop", "antialias", "transpose")
+    return {
+        "mean": mean_option(args.mean),
+        "train_val": args.train_val or not args.no_transform,
+        **{name: getattr(args, name) for name in plain},
+    }
+
+
+def mean_option(text: str | None) -> list[float] | str | None:
+    """Numbers, or else a path."""
+    try:
+        return [float(part) for part in text.split(",")] if text else None
+    except ValueError:
+        return text
 
 
 def _extent(text: str) -> int | tuple[int, int]:
