@@ -59,8 +59,9 @@ def compare(
     want: Mapping[str, Any],
     got: Sequence[Any],
     discrete: Collection[str] = (),
+    tolerance: float = TOLERANCE,
 ) -> Check:
-    """Raise unless every output agrees with the source's to 1e-4 of its largest value."""
+    """Raise unless every output agrees with the source's to that share of its largest value."""
     difference = relative = 0.0
     for (name, expected), actual in zip(want.items(), got, strict=True):
         expected, actual = _as_array(expected), _as_array(actual)
@@ -77,7 +78,7 @@ def compare(
         )
         # Pooling's empty windows hold -FLT_MAX, which would hide any difference.
         largest = float(np.abs(expected[np.abs(expected) < 1e38]).max(initial=0))
-        if gap > TOLERANCE * largest:
+        if gap > tolerance * largest:
             detail = f"differs by up to {gap:.3g}, where its largest value is {largest:.3g}"
             raise mismatch(path, f"with {compared}, {name!r} {detail}")
         difference, relative = max(difference, gap), max(relative, gap and gap / largest)
@@ -97,6 +98,13 @@ def mismatch(path: FilePath, detail: str) -> ConversionError:
         f"{path} was not written, because it does not match its source: {detail}. If the model "
         "is random by design, skip this check with verify=False or --no-verify"
     )
+
+
+def brief_reason(error: BaseException) -> str:
+    """What lies at the root of an exporter's or a runtime's error, on one line."""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).split())[:500]
 
 
 def _as_array(values: Any) -> Any:

@@ -1,7 +1,7 @@
 """Gives DetectionOutput a form that exports: ONNX's NonMaxSuppression, or an end before NMS.
 
-Either way the decoded boxes and scores become outputs. Rounding reorders near ties, so the check
-compares those first, and then the detections with what the layer makes of the export's own.
+Rounding reorders near ties. So the check compares the decoded boxes and scores first, and then the
+detections with what the layer makes of the export's own.
 """
 
 import itertools
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from torchcaffe.core.names import claim_name
 from torchcaffe.errors import ConversionError
-from torchcaffe.kernels.modes import is_exporting
 from torchcaffe.layers.forks.detection.ssd import DetectionOutput
+from torchcaffe.layers.plain import ssd as plain
 from torchcaffe.module import CaffeModule, LayerModule
+from torchcaffe.module.stock import StockModule
 from torchcaffe.runtime.net_module import program_of, set_program
 from torchcaffe.runtime.program import Program
 
-from .onnx.nms import select_in_onnx
-from .running import computes_as
+from .running import computes_as, copy_hooks
 
 _WAY_OUT = "export the decoded boxes and scores instead, with nms=False or --no-nms"
 
@@ -28,52 +28,51 @@ _WAY_OUT = "export the decoded boxes and scores instead, with nms=False or --no-
 class Decoder(nn.Module):
     """Gives boxes (N, priors, 4), or (N, priors, classes, 4), and scores (N, priors, classes)."""
 
-    def __init__(self, layer: DetectionOutput) -> None:
+    def __init__(self, form: plain.DetectionOutput) -> None:
         super().__init__()
-        self.layer = layer
+        self.form = form
 
-    def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
-        if not is_exporting():
-            self.layer.reshape(*(tuple(bottom.shape) for bottom in bottoms))
-        boxes, scores = self.layer.decode(*bottoms)
-        return boxes.squeeze(2) if self.layer.share_location else boxes, scores
+    def forward(self, *bottoms: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = self.form.decode(*bottoms)
+        return boxes.squeeze(2) if self.form.share_location else boxes, scores
 
 
-class Detector(Decoder):
-    """Gives the layer's top, and then what a Decoder gives."""
+class Detector(nn.Module):
+    """Decodes its bottoms, but selects among the boxes of the export's latest run."""
 
-    def __init__(self, layer: DetectionOutput, names: list[str]) -> None:
-        super().__init__(layer)
-        self.names = names  # of those last two, as outputs
-        self.exported: list[Tensor] = []  # their values in the export's latest run
+    def __init__(self, form: plain.DetectionOutput, layer: DetectionOutput | None, name: str):
+        super().__init__()
+        self.form, self.layer = form, layer
+        self.names = [f"the decoded {part} of {name}" for part in ("boxes", "scores")]
+        self.decoded: dict[str, Tensor] = {}
+        self.exported: list[Tensor] = []
 
-    def forward(self, *bottoms: Tensor) -> tuple[Tensor, ...]:
-        decoded = super().forward(*bottoms)
-        if bottoms[0].is_meta:
-            return bottoms[0].new_empty(1, 1, 1, 7), *decoded
-        boxes, scores = decoded if is_exporting() else self.exported
-        boxes = boxes.unsqueeze(2) if self.layer.share_location else boxes
-        if is_exporting():
-            rows = select_in_onnx(self.layer, boxes, scores)
-            return _clipped(rows) if self.layer.clip_results else rows, *decoded
-        return self.layer.select(boxes, scores), *decoded
+    def forward(self, *bottoms: Tensor) -> Tensor:
+        self.decoded = dict(zip(self.names, self.form.decode(*bottoms), strict=True))
+        return (self.layer or self.form).select(*(self.exported or self.decoded.values()))
 
 
-def _clipped(rows: Tensor) -> Tensor:
-    """The rows that stand in for no detections keep their -1s."""
-    heads, corners = rows[..., :3], rows[..., 3:]
-    return torch.cat([heads, corners.where(heads[..., 1:2] < 0, corners.clamp(0, 1))], 3)
+def open_detections(model: nn.Module, source: str, nms: bool, to_onnx: bool) -> None:
+    """Rewires a working copy."""
+    for path, net in list(model.named_modules()):
+        if isinstance(net, CaffeModule):
+            _open(net, path, nms, to_onnx)
+        for key, form in net.named_children() if isinstance(net, StockModule) else ():
+            if type(form) is plain.DetectionOutput:
+                label = f"{source}: layer {key!r}"
+                if not nms:
+                    raise ConversionError(f"{label}: nms=False needs a model from torchcaffe.load")
+                _refuse_inexact(label, form, to_onnx)
+                setattr(net, key, copy_hooks(form, Detector(form, None, f"{path}.{key}")))
 
 
-def open_detections(model: CaffeModule, nms: bool, to_onnx: bool) -> list[str]:
-    """Rewire a working copy. Return the names of its last outputs that only the check needs."""
-    inner: list[str] = []
+def _open(model: CaffeModule, path: str, nms: bool, to_onnx: bool) -> None:
     taken = {*model.input_names, *model.output_names}
     program = program_of(model)
     steps, outputs, readers = list(program.steps), list(program.outputs), program.readers()
     numbers = itertools.count(program.value_count())
     for position, step in enumerate(steps):
-        module = getattr(model, step.key)
+        module = step.unit or getattr(model, step.key)
         if not (isinstance(module, LayerModule) and isinstance(module.layer, DetectionOutput)):
             continue
         if not computes_as(module.layer, DetectionOutput):
@@ -81,37 +80,37 @@ def open_detections(model: CaffeModule, nms: bool, to_onnx: bool) -> list[str]:
                 f"{module.site.label}: an export would leave out its class's own forward; stop "
                 "before it, with outputs= or --blob"
             )
-        decoded, (top,) = (next(numbers), next(numbers)), step.tops
-        place = outputs.index(top) if top in outputs else None
-        stem = module.name if place is None else model.output_names[place]
-        names = [claim_name(f"{stem}_{part}", taken) for part in ("boxes", "scores")]
+        form = DetectionOutput.as_torch(module.layer, module.site.bottom_shapes)
+        assert isinstance(form, plain.DetectionOutput)
         if nms:
-            _refuse_inexact(module.site.label, module.layer, to_onnx)
-            inner += names
-            stand_in: Decoder = Detector(module.layer, names)
-            span = slice(len(outputs), None)
-            tops: tuple[int, ...] = (top, *decoded)
-        elif place is None or any(readers[top]):
+            _refuse_inexact(module.site.label, form, to_onnx)
+            detector = Detector(form, module.layer, f"{path}.{step.key}".lstrip("."))
+            setattr(model, step.key, copy_hooks(module, detector))
+            continue
+        if any(readers[step.tops[0]]):
             raise ConversionError(
                 f"{module.site.label}: other layers read its detections, so it needs NMS; choose "
                 "its top as the output, with outputs= or --blob"
             )
-        else:
-            stand_in, span, tops = Decoder(module.layer), slice(place, place + 1), decoded
-        model.output_names[span], outputs[span] = names, decoded
-        steps[position] = replace(step, tops=tops)
-        setattr(model, step.key, stand_in)
-    set_program(model, Program(tuple(steps), program.inputs, tuple(outputs)))
-    return inner
+        place, decoded = outputs.index(step.tops[0]), (next(numbers), next(numbers))
+        stem = model.output_names[place]
+        names = [claim_name(f"{stem}_{part}", taken) for part in ("boxes", "scores")]
+        model.output_names[place : place + 1], outputs[place : place + 1] = names, decoded
+        steps[position] = replace(step, tops=decoded)
+        setattr(model, step.key, Decoder(form))
+        set_program(model, Program(tuple(steps), program.inputs, tuple(outputs)))
 
 
-def replay(model: CaffeModule, results: dict[str, Any]) -> None:
-    """Have the model's next run select among the boxes that the export gave."""
-    for detector in (module for module in model.children() if isinstance(module, Detector)):
+def replay(model: nn.Module, results: dict[str, Any]) -> list[Detector]:
+    """Has the model's next run select among the boxes that the export gave."""
+    detectors = [module for module in model.modules() if isinstance(module, Detector)]
+    detectors = [each for each in detectors if each.names[0] in results]
+    for detector in detectors:
         detector.exported = [torch.as_tensor(results[name]) for name in detector.names]
+    return detectors
 
 
-def _refuse_inexact(label: str, layer: DetectionOutput, to_onnx: bool) -> None:
+def _refuse_inexact(label: str, layer: plain.DetectionOutput, to_onnx: bool) -> None:
     if not to_onnx:
         raise ConversionError(
             f"{label}: a .pt2 has no operator for NMS; write .onnx, or {_WAY_OUT}"

@@ -1,153 +1,202 @@
-"""A loaded Caffe model to ONNX and to .pt2, through torch.export."""
+"""A model to ONNX and to .pt2, from its stock form."""
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.export import Dim, ExportedProgram
+from torch import Tensor, nn
+from torch.export import Dim, ShapesCollection
 
+from torchcaffe.core.collector import paused_collection
 from torchcaffe.core.extras import require
-from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted
-from torchcaffe.formats.files import FilePath, refuse_overwriting, replacing
-from torchcaffe.module import CaffeModule
-from torchcaffe.module.model import files_of
-from torchcaffe.runtime.net_module import source_of
+from torchcaffe.errors import CaffeError, ConversionError, UsageError, quoted, warn
+from torchcaffe.formats.files import FilePath, replacing
 
-from . import detections
-from .check import Check, compare, describe, random_inputs, repeatable, worst
-from .destinations import keep_trained
+from . import detections, sequences
+from .check import TOLERANCE, Check, brief_reason, compare, describe, repeatable, worst
 from .free_sizes import FreeSizes, choose_sizes
-from .onnx import graph as onnx_graph
-from .running import discrete_outputs, layers_of, run, traceable_keys, working_copy
-from .trees import tree_leaves
+from .prepared import Prepared, Preprocess, blob_shapes, for_pictures, transforms_for
+from .probing import ShapeTracer
+from .running import discrete_outputs, layers_of, named_results, run
+from .subject import Subject, stock_copy
 
+OPSET, OLDEST_OPSET = 18, 11
+_HALF_TOLERANCE = 1e-2
 _CHATTY = ("torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir")
 
-Runner = Callable[[list[Tensor]], Sequence[Any]]
+InputShapes = Mapping[str, Sequence[int]] | None
+Runner = Callable[[dict[str, Tensor]], dict[str, Any]]
 
 
+@paused_collection()
 def to_onnx(
-    model: CaffeModule,
+    model: nn.Module,
     output: FilePath,
     *,
+    opset: int = OPSET,
+    free_batch: bool = True,
     free_size: bool = False,
+    float16: bool = False,
+    preprocess: Preprocess = None,
     nms: bool = True,
     zero_state: bool = False,
+    whole_sequences: bool = False,
+    input_shapes: InputShapes = None,
     verify: bool = True,
 ) -> Check | None:
-    """Write a model from `load` as ONNX. The batch is free; with `free_size`, so is the size.
+    """Write a model from `load` or `to_torch`, or a module that holds one, as ONNX.
 
-    Without `nms`, a DetectionOutput gives its decoded boxes and its scores. An LSTM or RNN that
-    keeps its state between calls is refused, unless `zero_state` lets each call start anew.
+    - `opset`: 11 or later.
+    - `free_batch`: leave the batch free, and the length of a sequence. `free_size`: the size too.
+    - `float16`: store the weights so. The file still computes in float32.
+    - `preprocess`: what `torchcaffe.transform` gives. The file then takes pictures.
+    - `nms`: without it, a DetectionOutput gives its decoded boxes and its scores.
+    - `zero_state`: each call starts an LSTM or RNN anew, even if `cont` does not start at 0.
+    - `whole_sequences`: the same, and `cont` is not read at all, which leaves a bare LSTM.
+    - `input_shapes`: by name, for a module whose inputs are not those of its net.
     """
-    require("onnxscript", "onnx")
-    runtime = require("onnxruntime", "onnx") if verify else None
-    model = _copy(model, output, zero_state)
-    for layer in layers_of(model):  # runtimes fuse only a bare Relu and MaxPool
-        layer.assumes_finite = True
-    inner = detections.open_detections(model, nms, to_onnx=True)
-    sizes, program = _export(model, free_size)
+    newest = require("onnx", "onnx").defs.onnx_opset_version()
+    if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest:
+        raise UsageError(f"{output}: the opset must be from {OLDEST_OPSET} to {newest}: {opset!r}")
+    if verify:
+        require("onnxruntime", "onnx")
+    from .onnx.writing import Draft
+
+    options = _Options(free_batch, free_size, preprocess, nms, zero_state, whole_sequences)
+    subject = Subject.of(model, output, input_shapes)
+    stock, sizes = _plan(subject, options, is_onnx=True)
+    with _explaining(subject, "ONNX"), repeatable():
+        draft = Draft(stock, subject, sizes, opset, drops_inputs=whole_sequences)
+    del stock
     with replacing(output) as temporary:
-        with _explaining(model, "ONNX"):
-            onnx_graph.write(temporary, program, model, sizes, inner)
-        if runtime is None:
-            return None
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4  # errors reach us as exceptions
-        with _explaining(model, "ONNX"):
-            written = onnx_graph.with_outputs(temporary, inner) if inner else str(temporary)
-            session = runtime.InferenceSession(written, options, ["CPUExecutionProvider"])
-        used = {value.name for value in session.get_inputs()}
-
-        def runner(inputs: list[Tensor]) -> Sequence[Any]:
-            named = zip(model.input_names, inputs, strict=True)
-            return session.run(None, {name: x.numpy() for name, x in named if name in used})
-
-        return _verify(model, output, sizes, runner)
+        check = None
+        if float16 and verify:  # so that rounding can hide no fault
+            with _explaining(subject, "ONNX"):
+                check = _verify(subject, output, sizes, draft.runner())
+        with _explaining(subject, "ONNX"):
+            draft.save(temporary, float16)
+            runner = draft.runner(temporary) if verify else None
+        del draft
+        return runner and _verify(subject, output, sizes, runner, is_rounded=check is not None)
 
 
 def to_pt2(
-    model: CaffeModule,
+    model: nn.Module,
     output: FilePath,
     *,
+    free_batch: bool = True,
     free_size: bool = False,
+    preprocess: Preprocess = None,
     nms: bool = True,
     zero_state: bool = False,
+    input_shapes: InputShapes = None,
     verify: bool = True,
 ) -> Check | None:
-    """Write a model from `load` for `torch.export.load`. The options are as in `to_onnx`."""
-    model = _copy(model, output, zero_state)
-    detections.open_detections(model, nms, to_onnx=False)
-    sizes, program = _export(model, free_size)
+    """Write a model for `torch.export.load`. The arguments are as in `to_onnx`."""
+    subject = Subject.of(model, output, input_shapes)
+    options = _Options(free_batch, free_size, preprocess, nms, zero_state)
+    stock, sizes = _plan(subject, options, is_onnx=False)
+    inputs, free = subject.draw(sizes.traced), ShapesCollection()
+    for name, x in inputs.items():
+        free[x] = {axis: Dim.DYNAMIC for axis in range(x.dim()) if (name, axis) in sizes.names}
+    with _explaining(subject, "a graph with these sizes free"), repeatable():
+        given = tuple(inputs.values())
+        program = torch.export.export(stock, given, dynamic_shapes=free if sizes.names else None)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
     program.example_inputs = None
     with replacing(output) as temporary:
         # Through memory, as torch's writer aborts the process on a full disk.
-        with _explaining(model, ".pt2"):
+        with _explaining(subject, ".pt2"):
             torch.export.save(program, archive := BytesIO())
         temporary.write_bytes(archive.getbuffer())
         del archive
         if not verify:
             return None
-        with _explaining(model, ".pt2"), temporary.open("rb") as file:
+        with _explaining(subject, ".pt2"), temporary.open("rb") as file:
             loaded = torch.export.load(file).module()
-        return _verify(model, output, sizes, lambda inputs: tree_leaves(loaded(*inputs)))
-
-
-def _copy(model: CaffeModule, output: FilePath, zero_state: bool) -> CaffeModule:
-    if not isinstance(model, CaffeModule):
-        raise UsageError("give a model from torchcaffe.load; torch exports other modules itself")
-    refuse_overwriting(output, files_of(model))
-    stateful = [layer.name for layer in layers_of(model) if layer.layer.carries_state]
-    if stateful and not zero_state:
-        raise ConversionError(
-            f"{source_of(model)}: an export cannot keep the state of {quoted(stateful)} "
-            "from one call to the next. Set expose_hidden, and pass the state in and out yourself; "
-            "or, if every call starts a sequence, export with zero_state=True or --zero-state"
+        return _verify(
+            subject, output, sizes, lambda xs: named_results(subject.model, loaded(*xs.values()))
         )
-    keep_trained(output, model.state_dict().items())
-    model = working_copy(model)
-    for layer in layers_of(model):
-        layer.starts_anew = True
-    return model
 
 
-def _export(model: CaffeModule, free_size: bool) -> tuple[FreeSizes, ExportedProgram]:
-    sizes = choose_sizes(model, free_size)
-    free = [
-        {axis: Dim.DYNAMIC for axis in range(len(shape)) if (name, axis) in sizes.names}
-        for name, shape in sizes.traced.items()
-    ]
-    inputs = tuple(
-        torch.empty(shape, dtype=torch.float32, device="cpu") for shape in sizes.traced.values()
-    )
-    target = "a graph with these sizes free"
-    with _explaining(model, target), traceable_keys(model), repeatable():
-        program = torch.export.export(model, inputs, dynamic_shapes=tuple(free) or None)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    return sizes, program
+@dataclass(frozen=True)
+class _Options:
+    free_batch: bool
+    free_size: bool
+    preprocess: Preprocess
+    nms: bool
+    zero_state: bool
+    whole_sequences: bool = False
 
 
-def _verify(model: CaffeModule, output: FilePath, sizes: FreeSizes, runner: Runner) -> Check:
-    checks, discrete = [], discrete_outputs(model)
-    for shapes in sizes.checked:
-        inputs = random_inputs(shapes)
-        with repeatable(), _explaining(model, f"a graph that runs on {describe(shapes)}"):
-            got = runner(inputs)
-        detections.replay(model, dict(zip(model.output_names, got, strict=True)))
+def _plan(subject: Subject, options: _Options, is_onnx: bool) -> tuple[nn.Module, FreeSizes]:
+    """The module to write, and its sizes. The subject is changed to match."""
+    source = subject.source
+    transforms = transforms_for(options.preprocess, subject.shapes, source)
+    shapes = blob_shapes(subject.shapes, transforms)
+    trace = ShapeTracer(subject.model, shapes)
+    if trace.lengths is None:
+        raise UsageError(
+            f"{source}: the module does not run on {describe(shapes)}; give its inputs as "
+            f"input_shapes={{name: shape}}. It says: {trace.fault}"
+        )
+    detections.open_detections(subject.model, source, options.nms, is_onnx)
+    stock = stock_copy(subject.model)
+    # A net of one step is made to go on from call to call.
+    can_refuse = is_onnx and 1 not in trace.lengths
+    zero_state, whole = options.zero_state, options.whole_sequences
+    if guarded := sequences.settle_states(stock, source, zero_state, whole, can_refuse):
+        warn(
+            f"{source}: the file keeps no state of {quoted(guarded)} from one call to the next, so "
+            f"it fails unless cont starts at 0. {sequences.WAYS_OUT}"
+        )
+    if whole:
+        sequences.ignore_cont(subject.model)
+
+    loops = is_onnx and not any(unit.layer.unrolls_axis_0 for unit in layers_of(stock))
+    is_sized = bool(transforms) and all(x.settings.geometry.final_size for x in transforms.values())
+    free_size = options.free_size and not is_sized
+    sizes = choose_sizes(shapes, trace, source, options.free_batch, free_size, loops)
+    if not transforms:
+        return stock, sizes
+    subject.model = Prepared(subject.model, list(shapes), transforms)
+    subject.whites = {name: prepare.settings.input_range for name, prepare in transforms.items()}
+    stock = Prepared(stock, list(shapes), transforms)
+    return stock, for_pictures(sizes, transforms, options.free_size)
+
+
+def _verify(
+    subject: Subject, output: FilePath, sizes: FreeSizes, runner: Runner, is_rounded: bool = False
+) -> Check:
+    model, checks = subject.model, []
+    discrete = discrete_outputs(model.net if isinstance(model, Prepared) else model)
+    for number, shapes in enumerate(sizes.checked):
+        inputs = subject.draw(shapes)
         with repeatable():
-            want = run(model, inputs)
-        checks.append(compare(output, describe(shapes), want, got, discrete))
+            sequences.mark_starts(model, list(inputs.values()), restarts=number > 0)
+        with repeatable(), _explaining(subject, f"a graph that runs on {describe(shapes)}"):
+            results = runner({name: x.clone() for name, x in inputs.items()})
+        detectors = detections.replay(model, results)
+        with repeatable():
+            want = run(model, list(inputs.values()))
+        got = results | dict(zip(want, results.values(), strict=False))  # which may be renamed
+        want = {name: x for each in detectors for name, x in each.decoded.items()} | want
+        if is_rounded:  # which tips more ties than the check allows for
+            want = {name: x for name, x in want.items() if name not in discrete}
+        tolerance = _HALF_TOLERANCE if is_rounded else TOLERANCE
+        found = [got[name] for name in want]
+        checks.append(compare(output, describe(shapes), want, found, discrete, tolerance))
     return worst(checks)
 
 
 @contextmanager
-def _explaining(model: CaffeModule, target: str) -> Iterator[None]:
+def _explaining(subject: Subject, target: str) -> Iterator[None]:
     """Turns the failures of exporters and runtimes into ours, and hides their chatter."""
     loggers = [logging.getLogger(name) for name in _CHATTY]
     levels = [logger.level for logger in loggers]
@@ -160,12 +209,8 @@ def _explaining(model: CaffeModule, target: str) -> Iterator[None]:
     except (CaffeError, OSError):
         raise
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        reason = " ".join(str(cause).split())[:500]
         raise ConversionError(
-            f"{source_of(model)}: this net could not be written as {target}: {reason}"
+            f"{subject.source}: this net could not be written as {target}: {brief_reason(error)}"
         ) from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):

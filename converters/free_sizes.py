@@ -1,45 +1,51 @@
 """Chooses the axes that an export leaves free, and the sizes to trace it and check it at."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import combinations, islice
 
 from torchcaffe.errors import ConversionError, warn
-from torchcaffe.module import CaffeModule
-from torchcaffe.runtime.net_module import source_of
 
 from .check import describe
-from .probing import Shapes, TopShapes, batch_axes, resized, shape_tracer
+from .probing import Shapes, ShapeTracer, TopShapes, batch_axes, resized
 
 Axis = tuple[str, int]
 
 # Odd steps come first, so that the second size has the other parity wherever the net allows one.
 _STEPS = (*range(1, 32, 2), 2, 4, 8, 16, 32, 64)
+_MOST_GROUPS = 256
 
 
 @dataclass
 class FreeSizes:
-    names: dict[Axis, str]  # "batch", "height" or "width"
+    names: dict[Axis, str]  # "batch", "length", "height" or "width"
     traced: Shapes
     checked: list[Shapes]
 
 
-def choose_sizes(model: CaffeModule, free_size: bool) -> FreeSizes:
-    declared, trace = dict(model.input_shapes), shape_tracer(model)
-    source = source_of(model)
-    sizes = _free_batch(declared, trace, source)
+def choose_sizes(
+    declared: Shapes,
+    trace: ShapeTracer,
+    source: str,
+    free_batch: bool,
+    free_size: bool,
+    loops: bool,
+) -> FreeSizes:
+    """`loops` says whether the file can go through a sequence of any length."""
+    sizes = FreeSizes({}, declared, [declared])
+    if free_batch:
+        sizes = _free_batch(declared, trace, source) or sizes
+        if loops and trace.lengths:
+            _free_length(sizes, trace)
     if free_size:
-        _free_height_and_width(sizes, lambda shapes: trace(shapes) is not None, source)
+        _free_height_and_width(sizes, lambda shapes: trace(shapes, loops) is not None, source)
     return sizes
 
 
-def _free_batch(
-    declared: Shapes, trace: Callable[[Shapes], TopShapes | None], source: str
-) -> FreeSizes:
-    for axis in (0, 1):  # a sequence has its batch on axis 1
-        axes = batch_axes(declared, axis)
-        if not axes or (axis == 1 and not any(len(shape) == 2 for shape in declared.values())):
-            continue
-        size = declared[axes[0][0]][axis]
+def _free_batch(declared: Shapes, trace: ShapeTracer, source: str) -> FreeSizes | None:
+    for axes in _possible_batches(declared, bool(trace.lengths)):
+        name, axis = axes[0]
+        size = declared[name][axis]
         for batches in ((1, 2, 3), (size, 2 * size, 3 * size)):
             first, second, third = (resized(declared, dict.fromkeys(axes, n)) for n in batches)
             if any(trace(shapes) is None for shapes in (first, second, third)):
@@ -52,10 +58,40 @@ def _free_batch(
                 f"{source}: at another batch size, layer {joiner!r} would join the items, so the "
                 "batch stays fixed; a Reshape keeps them apart with dim: 0"
             )
-            return FreeSizes({}, declared, [declared])
+            return None
     if declared:
         warn(f"{source}: the net takes no other batch size, so it stays fixed")
-    return FreeSizes({}, declared, [declared])
+    return None
+
+
+def _possible_batches(declared: Shapes, has_sequences: bool) -> Iterator[list[Axis]]:
+    if axes := batch_axes(declared):
+        yield axes
+    # A sequence has its batch on axis 1, and a static input beside it on axis 0.
+    has_streams = has_sequences or any(len(shape) == 2 for shape in declared.values())
+    if has_streams and (axes := batch_axes(declared, 1)):
+        yield axes
+        streams, others = declared[axes[0][0]][1], declared.keys() - dict(axes)
+        if static := [(name, 0) for name in others if declared[name][:1] == (streams,)]:
+            yield axes + static
+
+
+def _free_length(sizes: FreeSizes, trace: ShapeTracer) -> None:
+    base = sizes.checked[-1]
+    axes = [
+        (name, 0) for name, shape in base.items() if shape and shape[0] in (trace.lengths or ())
+    ]
+    axes = [axis for axis in axes if axis not in sizes.names]
+    # An initial state looks like a sequence of one step.
+    groups = (each for n in range(len(axes), 0, -1) for each in combinations(axes, n))
+    for group in islice(groups, _MOST_GROUPS):
+        longer = {(name, 0): base[name][0] + 2 for name, _ in group}
+        shapes = resized(base, longer)
+        if trace(shapes, any_length=True) is not None and trace(shapes) is None:
+            sizes.names |= dict.fromkeys(group, "length")
+            sizes.traced = resized(sizes.traced, longer)
+            sizes.checked = [sizes.checked[0], shapes]
+            return
 
 
 def _joiner(declared: TopShapes, doubled: TopShapes, axis: int, batch: int) -> str | None:

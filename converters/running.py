@@ -6,21 +6,25 @@ import keyword
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from torchcaffe.core.names import claim_name
 from torchcaffe.layers import Layer
+from torchcaffe.layers.plain.recurrent import Recurrence
 from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.runtime.net_module import program_of, set_program
+
+from .trees import tree_leaves
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Kind = TypeVar("_Kind", bound=Layer)
 
 # What torch's traced modules have beyond the attributes of their class.
 _TRACED_ATTRIBUTES = ("meta", "range_constraints", "validate_inputs")
+_HOOK_TABLES = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 
 
 def working_copy(model: _Model, device: str = "cpu") -> _Model:
@@ -62,16 +66,47 @@ def _is_taken_in_a_trace(key: str) -> bool:
     return keyword.iskeyword(key) or hasattr(torch.fx.GraphModule, key) or key in _TRACED_ATTRIBUTES
 
 
-def run(model: CaffeModule, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+def run(model: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """The outputs by name. Recurrent layers start from a zero state."""
-    for layer in layers_of(model):
-        layer.carried = ()
+    forget_states(model)
     with torch.no_grad():
-        result = model(*inputs)
-    return result if isinstance(result, dict) else {model.output_names[0]: result}
+        return named_results(model, model(*inputs))
 
 
-def discrete_outputs(model: CaffeModule) -> list[str]:
+def forget_states(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, LayerModule):
+            module.carried = ()
+        elif isinstance(module, Recurrence):
+            module.kept = module.kept[:0, :0, :0]
+
+
+def named_results(model: nn.Module, result: object) -> dict[str, Any]:
+    """By a dict's keys, or else by the model's `output_names`, or else numbered."""
+    leaves = [leaf for leaf in tree_leaves(result) if leaf is not None]
+    names = list(result) if isinstance(result, dict) else getattr(model, "output_names", None)
+    if not isinstance(names, list) or len(names) != len(leaves):
+        names = ["output"] if len(leaves) == 1 else [f"output_{i}" for i in range(len(leaves))]
+    return dict(zip(map(str, names), leaves, strict=True))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return any(_hooks(module).values())
+
+
+def copy_hooks(source: nn.Module, target: _Model) -> _Model:
+    """Those of forward. Torch has no public way to list them."""
+    vars(target).update({name: copy.copy(hooks) for name, hooks in _hooks(source).items()})
+    return target
+
+
+def _hooks(module: nn.Module) -> dict[str, Any]:
+    return {name: vars(module)[name] for name in _HOOK_TABLES}
+
+
+def discrete_outputs(model: nn.Module) -> list[str]:
+    if not isinstance(model, CaffeModule):
+        return []
     program, children = program_of(model), dict(model.named_modules(remove_duplicate=False))
     discrete = {
         top

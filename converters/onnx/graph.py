@@ -1,112 +1,198 @@
-"""Turns an exported program into an ONNX file with plain operators and Caffe's names."""
+"""An ONNX graph while it is being written. Nothing in it has its final name yet."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
 
+import onnx
 import torch
-from torch.export import ExportedProgram
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
 
-from torchcaffe.core.extras import require
-from torchcaffe.core.names import claim_name
-from torchcaffe.errors import ConversionError
-from torchcaffe.module import CaffeModule
-from torchcaffe.module.model import selection_of
-from torchcaffe.runtime.net_module import source_of
+Dim = int | str  # a size, or the symbol of a free one
 
-from ..free_sizes import FreeSizes
-from .nms import onnx_translations
-from .optimizer import optimize
-
-aten = torch.ops.aten
-
-OPSET = 18
-_SHIFTS = (aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor)
-_MAX_BYTES = 2**31 - 2**20
-
-
-def write(
-    path: Path, program: ExportedProgram, model: CaffeModule, sizes: FreeSizes, inner: Sequence[str]
-) -> None:
-    """The model's last outputs, named in `inner`, become values inside the graph."""
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
-        raise ConversionError(f"{source_of(model)}: an ONNX file holds 2 GB; write a .pt2")
-    _simplify(program)
-    table = onnx_translations(getattr(require("onnxscript", "onnx"), f"opset{OPSET}"))
-    result = torch.onnx.export(
-        program,
-        dynamo=True,
-        opset_version=OPSET,
-        verbose=False,
-        optimize=False,
-        custom_translation_table=table,
-    )
-    assert result is not None
-    optimize(result.model)
-    _name_axes(result.model.graph, model, sizes)
-    _name_blobs(result.model.graph, model)
-    for _ in inner:
-        result.model.graph.outputs.pop()
-    result.model.graph.name = selection_of(model).definition.message.name or "net"
-    require("onnxscript.ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(result.model)
-    require("onnx", "onnx").save(result.model_proto, str(path), format="protobuf")
+TYPES: dict[torch.dtype, int] = {
+    torch.float32: TensorProto.FLOAT,
+    torch.float64: TensorProto.DOUBLE,
+    torch.float16: TensorProto.FLOAT16,
+    torch.int64: TensorProto.INT64,
+    torch.int32: TensorProto.INT32,
+    torch.int16: TensorProto.INT16,
+    torch.int8: TensorProto.INT8,
+    torch.uint8: TensorProto.UINT8,
+    torch.bool: TensorProto.BOOL,
+}
+DTYPES = {number: dtype for dtype, number in TYPES.items()}
+_MOST_SETTINGS = 16  # a longer constant is data, which says nothing about shapes
 
 
-def with_outputs(path: Path, names: Sequence[str]) -> bytes:
-    """The file's content, with those values as further outputs."""
-    model = require("onnx", "onnx").load(str(path), format="protobuf")
-    for name in names:
-        model.graph.output.add(name=name)
-    return model.SerializeToString()
+class Unwritable(Exception):
+    """No rule gives this an exact ONNX form."""
 
 
-def _simplify(program: ExportedProgram) -> None:
-    """Rewrites what the exporter lacks, or would get wrong."""
-    for node in list(program.graph.nodes):
-        if node.target == aten.sort.stable:  # which the exporter lacks; ONNX's TopK is stable
-            options = (node.kwargs.get("dim", -1), node.kwargs.get("descending", False))
-            node.target, node.args, node.kwargs = aten.sort.default, (node.args[0], *options), {}
-        if node.target in _SHIFTS and isinstance(node.args[1], float):
-            _keep_tiny_term(program.graph, node)
-    program.graph_module.recompile()
+@dataclass(eq=False)
+class Slot:
+    """What flows along an edge. Inside a part from torch's exporter, its type may be unknown."""
+
+    dtype: torch.dtype | None
+    dims: tuple[Dim, ...] | None
+    constant: Tensor | None = None
+    blob: str | None = None
+    symbol: str | None = None  # of the free size that it holds
 
 
-def _keep_tiny_term(graph: Any, node: Any) -> None:
-    """The exporter takes a scalar of up to 1e-8, such as an eps, for 0. It leaves a vector."""
-    (x, term), result = node.args[:2], node.meta["val"]
-    if 0 < abs(term) < 2e-8 and result.dim():
-        with graph.inserting_before(node):
-            like = {"dtype": result.dtype, "device": result.device}
-            node.args = (x, graph.call_function(aten.full.default, ([1], term), like))
-        node.args[1].meta["val"] = result.new_empty(1)
+@dataclass(eq=False)
+class Node:
+    kind: str
+    inputs: list[Slot | None]
+    outputs: list[Slot]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    layer: str = ""
+
+    def bodies(self) -> list["Body"]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    def reads(self) -> Iterator[Slot]:
+        """Also what its bodies read."""
+        yield from filter(None, self.inputs)
+        for body in self.bodies():
+            yield from (slot for node in body.nodes for slot in node.reads())
+            yield from body.outputs
 
 
-def _name_axes(graph: Any, model: CaffeModule, sizes: FreeSizes) -> None:
-    """Call the free axes batch, height and width, and drop the formulas of all other sizes."""
-    ir = require("onnxscript.ir", "onnx")
-    symbols = {
-        str(value.shape[axis]): sizes.names[name, axis]
-        for name, value in zip(model.input_names, graph.inputs, strict=True)
-        for axis in range(len(value.shape))
-        if (name, axis) in sizes.names
-    }
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        if value.shape is not None:
-            dims = [dim if isinstance(dim, int) else symbols.get(str(dim)) for dim in value.shape]
-            value.shape = ir.Shape(dims)
+class Body(NamedTuple):
+    """A branch or a loop's step."""
+
+    inputs: list[Slot]
+    nodes: list[Node]
+    outputs: list[Slot]
 
 
-def _name_blobs(graph: Any, model: CaffeModule) -> None:
-    # ONNX names a value once, so an output that is also an input cannot keep its name.
-    names, taken = list(model.input_names), {*model.input_names, *model.output_names}
-    for name in model.output_names:
-        names.append(claim_name(f"{name}_out", taken) if name in model.input_names else name)
-    ends = [*graph.inputs, *graph.outputs]
-    inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-    wanted, is_end = set(names), set(map(id, ends))
-    taken |= {value.name for value in inner}
-    for value in inner:
-        if id(value) not in is_end and value.name in wanted:
-            value.name = claim_name(value.name, taken)
-    for value, name in zip(ends, names, strict=True):
-        value.name = name
+class Graph:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.inputs: dict[str, Slot] = {}
+        self.nodes: list[Node] = []
+        self.layer = ""  # what new nodes are named after
+        self.sizes: dict[str, Slot] = {}  # by symbol
+        self.probes: dict[str, Slot] = {}  # inner values that the check compares
+        self._constants: dict[int, Slot] = {}
+        self._numbers = count()
+
+    def new_symbol(self) -> str:
+        return f"?{next(self._numbers)}"
+
+    def constant(self, tensor: Tensor) -> Slot:
+        """Layers that share a parameter share its slot."""
+        slot = Slot(tensor.dtype, tuple(tensor.shape), tensor)
+        if not isinstance(tensor, torch.nn.Parameter):
+            slot.constant = tensor.clone()  # its maker may yet write into it
+            return slot
+        return self._constants.setdefault(id(tensor), slot)
+
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[Slot | None],
+        attributes: Mapping[str, Any],
+        results: int = 1,
+        dims: Sequence[Dim] | None = None,
+    ) -> list[Slot]:
+        """ONNX infers the results' types, and their shapes unless `dims` gives them."""
+        schema = schema_of(kind, self.opset)
+        given, settings = list(inputs), dict(attributes)
+        # Newer opsets take `axes` and `split` as inputs.
+        for name in [name for name in settings if name not in schema.attributes]:
+            places = [formal.name for formal in schema.inputs]
+            if name not in places:
+                raise Unwritable(f"in opset {self.opset}, {kind} has no {name}")
+            given += [None] * (places.index(name) - len(given))
+            given.append(self.constant(torch.tensor(settings.pop(name), device="cpu")))
+        while given and given[-1] is None:
+            given.pop()
+        outputs = [
+            Slot(DTYPES[found.tensor_type.elem_type], self._dims(found, dims, kind))
+            for found in self._infer(schema, given, settings, results)
+        ]
+        self.nodes.append(Node(kind, given, outputs, settings, self.layer))
+        return outputs
+
+    @contextmanager
+    def body(self, *inputs: Slot) -> Iterator[Body]:
+        """New nodes go into it. The caller adds its outputs."""
+        outer = self.nodes, self.sizes
+        self.nodes, self.sizes = [], dict(self.sizes)
+        try:
+            yield Body(list(inputs), self.nodes, [])
+        finally:
+            self.nodes, self.sizes = outer
+
+    @contextmanager
+    def naming(self, layer: str) -> Iterator[None]:
+        outer, self.layer = self.layer, layer
+        try:
+            yield
+        finally:
+            self.layer = outer
+
+    def _infer(
+        self, schema: Any, inputs: Sequence[Slot | None], attributes: dict[str, Any], results: int
+    ) -> list[onnx.TypeProto]:
+        named = {f"x{index}": slot for index, slot in enumerate(inputs) if slot}
+        names = [f"x{index}" if slot else "" for index, slot in enumerate(inputs)]
+        outputs = [f"y{index}" for index in range(results)]
+        values = {
+            name: numpy_helper.from_array(slot.constant.numpy(force=True))
+            for name, slot in named.items()
+            if slot.constant is not None and slot.constant.numel() <= _MOST_SETTINGS
+        }
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                schema,
+                helper.make_node(schema.name, names, outputs, **attributes),
+                {name: type_of(slot) for name, slot in named.items()},
+                values,
+                opset_imports=[helper.make_opsetid("", self.opset)],
+            )
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise Unwritable(f"{schema.name} of opset {self.opset}: {error}") from None
+        return [found[name] for name in outputs]
+
+    def _dims(self, found: Any, dims: Sequence[Dim] | None, kind: str) -> tuple[Dim, ...]:
+        if dims is not None:
+            return tuple(dims)
+        if not found.tensor_type.HasField("shape"):
+            raise Unwritable(f"the rank of a {kind} is unknown")
+        return tuple(
+            dim.dim_value if dim.HasField("dim_value") else dim.dim_param or self.new_symbol()
+            for dim in found.tensor_type.shape.dim
+        )
+
+
+@cache
+def schema_of(kind: str, opset: int) -> Any:
+    try:
+        return onnx.defs.get_schema(kind, opset)
+    except onnx.defs.SchemaError:
+        raise Unwritable(f"opset {opset} has no {kind}") from None
+
+
+def type_of(slot: Slot) -> onnx.TypeProto:
+    if slot.dtype is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(TYPES[slot.dtype], slot.dims)
+
+
+def needed(nodes: Sequence[Node], outputs: Sequence[Slot]) -> list[Node]:
+    """Those of the nodes that the outputs depend on."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            for body in node.bodies():
+                body.nodes[:] = needed(body.nodes, body.outputs)
+            wanted.update(node.reads())
+            kept.append(node)
+    return kept[::-1]

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import count
 
 import torch
@@ -18,6 +19,7 @@ from torchcaffe.module.model import files_of, selection_of
 from torchcaffe.module.stock import Origin, StockModule, Trace, stock_module
 from torchcaffe.module.wiring import Statement, Wiring, identifier, numbered
 from torchcaffe.runtime.net_module import program_of, source_of
+from torchcaffe.runtime.unit import Unit
 
 from .expressions import Writer, settings_of, shortened
 from .forms import Formed, forms_of
@@ -34,7 +36,6 @@ _RESERVED = RESERVED | frozenset(
 _OPTIONS = ("outputs", "input_shapes", "phase", "level", "stages")
 
 
-@paused_collection()
 def to_torch(model: nn.Module) -> StockModule:
     """A copy of a model from `load`, made of `nn.Conv2d`, `nn.BatchNorm2d`, `nn.ReLU` and so on.
 
@@ -46,10 +47,17 @@ def to_torch(model: nn.Module) -> StockModule:
         return copy.deepcopy(model)
     if not isinstance(model, CaffeModule):
         raise UsageError(f"to_torch takes a model from torchcaffe.load, not {type(model).__name__}")
+    return stock_form(model)
+
+
+@paused_collection()
+def stock_form(model: CaffeModule, keeps_layers: bool = False) -> StockModule:
+    """With `keeps_layers`, as for an export, what has no form stays, and ties may come apart."""
     like = next((x for x in (*model.parameters(), *model.buffers())), torch.empty(0))
     with torch.random.fork_rng(devices=[]):  # constructors draw weights
-        formed = forms_of(model)
-    share_weights(formed, source_of(model))
+        formed = forms_of(model, keeps_layers)
+    with suppress(*[ConversionError] * keeps_layers):
+        share_weights(formed, source_of(model))
     builder = _Builder(model, shortens=like.dtype != torch.float64)
     builder.name_modules(formed)
     for item in formed:
@@ -142,7 +150,7 @@ class _Builder:
         }
         if step.unit is None:
             self.traces[step.key] = Trace(
-                unit.name if unit else step.key,
+                unit.name if unit else item.form.name if isinstance(item.form, Unit) else step.key,
                 tuple(bottoms),
                 tuple(tops),
                 {self.names[m]: self._described(m) if unit else None for m in item.modules()},

@@ -11,7 +11,7 @@ from torchcaffe.module import CaffeModule, LayerModule
 from torchcaffe.module.stock import StockModule, origin_of
 
 from ..check import Check, compare, describe, random_inputs, repeatable, worst
-from ..probing import Shapes, batch_axes, resized, shape_tracer
+from ..probing import Shapes, ShapeTracer, batch_axes, resized
 from ..running import discrete_outputs, run, working_copy
 from ..trees import tree_leaves
 
@@ -48,7 +48,7 @@ def _results(model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _batches(model: CaffeModule) -> list[Shapes]:
-    declared, takes = dict(model.input_shapes), shape_tracer(model)
+    declared, takes = dict(model.input_shapes), ShapeTracer(model, model.input_shapes)
     axes = batch_axes(declared)
     sizes = [min(declared[name][0], 2) + more for name, _ in axes[:1] for more in (0, 1)]
     batches = [resized(declared, dict.fromkeys(axes, size)) for size in sizes]

@@ -35,8 +35,8 @@ class Formed:
         return [module for module in self.modules() if tensors_of(module)]
 
 
-def forms_of(model: CaffeModule) -> list[Formed]:
-    """One for each step that has a top. Raises one error for all layers that have no form."""
+def forms_of(model: CaffeModule, keeps_layers: bool) -> list[Formed]:
+    """One for each step that has a top. Layers that have no form are kept, or all refused."""
     program, children = program_of(model), dict(model.named_modules(remove_duplicate=False))
     steps = [(step, step.unit or children[step.key]) for step in program.steps if step.tops]
     holdings = Counter(id(x) for _, module in steps for x in _sources(module))
@@ -45,7 +45,10 @@ def forms_of(model: CaffeModule) -> list[Formed]:
         try:
             formed.append(_formed(step, module, model.training, holdings))
         except CaffeError as error:
-            refusals.append(f"{_label(step, module)}: {error}")
+            if keeps_layers:
+                formed.append(Formed(step, None, copy.deepcopy(module)))
+            else:
+                refusals.append(f"{_label(step, module)}: {error}")
     if refusals:
         raise ConversionError(
             f"{source_of(model)}: this net has no stock form:\n  " + "\n  ".join(refusals) + "\n"

@@ -65,8 +65,6 @@ class Unit(nn.Module):
             holder = self._parameters if isinstance(tensor, nn.Parameter) else self._buffers
             holder[param.name] = tensor  # type: ignore[assignment]
 
-    assumes_finite = False  # for an export whose runtime has its own rules for NaN
-    starts_anew = False  # an export may forget its state
     layer: Layer
     name: str
     site: Site
@@ -81,7 +79,7 @@ class Unit(nn.Module):
 
     def forward(self, *bottoms: Tensor, flaw: Flaw | None = None) -> Tensor | tuple[Tensor, ...]:
         conditions = conditions_for(bottoms)
-        tops, _ = self.run(bottoms, conditions, Leeway(finite=self.assumes_finite), flaw)
+        tops, _ = self.run(bottoms, conditions, Leeway(), flaw)
         tops = tops if conditions.tracing else tuple(top.contiguous() for top in tops)
         return tops[0] if len(tops) == 1 else tops
 
@@ -197,7 +195,7 @@ class Unit(nn.Module):
         else:
             prepared = caller.prepared(inputs, situation)
         state = () if conditions.exporting else self.carried
-        if conditions.exporting and layer.carries_state and not self.starts_anew:
+        if conditions.exporting and layer.carries_state:
             text = f"layer {site.name!r}: an export keeps no state between calls; set expose_hidden"
             modes.assert_in_graph(~layer.resumes(*bottoms), text)
         if any(needs) and not prepared.is_empty:

@@ -168,7 +168,17 @@ class DetectionOutput(nn.Module):
         coarse_loc: Tensor | None = None,
     ) -> Tensor:
         """`extra` is the image, or with `objectness_score` the coarse scores."""
-        offset = 0.0 if self.normalized_bbox else 1.0
+        boxes, scores = self.decode(loc, conf, priors, extra, coarse_loc)
+        return self.select(boxes.detach(), scores.detach()).to(loc.dtype)
+
+    def decode(
+        self,
+        loc: Tensor,
+        conf: Tensor,
+        priors: Tensor,
+        extra: Tensor | None = None,
+        coarse_loc: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         boxes = decode_boxes(
             loc.detach(),
             priors,
@@ -177,23 +187,25 @@ class DetectionOutput(nn.Module):
             self.outline_values,
             self.code_type,
             self.variance_encoded_in_target,
-            offset,
+            0.0 if self.normalized_bbox else 1.0,
         )
         if self.clip:
             boxes = clip_boxes(boxes, None if self.normalized_bbox else extra)
-        rows = detect(
-            boxes.detach(),
-            class_scores(conf, self.num_classes, extra, self.objectness_score).detach(),
+        return boxes, class_scores(conf, self.num_classes, extra, self.objectness_score)
+
+    def select(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        return detect(
+            boxes,
+            scores,
             self.background_label_id,
             self.confidence_threshold,
             self.top_k,
             self.keep_top_k,
             self.nms_threshold,
             self.eta,
-            offset,
+            0.0 if self.normalized_bbox else 1.0,
             self.clip_results,
         )
-        return rows.to(loc.dtype)
 
 
 @torch.fx.wrap
