@@ -15,9 +15,14 @@ DEFAULT_ONLY = {
     ("DataParameter", "shuffle"): "shuffle the database when you make it",
     ("InnerProductParameter", "negative_slope"): _FUSED,
     ("InnerProductParameter", "relu"): _FUSED,
+    ("NetParameter", "quantize"): (
+        "from its second pass on, TI's fork rounds to ranges that follow the pictures it has seen. "
+        "Remove the line to run in floats, as its first pass does"
+    ),
     ("PoolingParameter", "avg_include_pad"): "padding always counts in a mean, as in BVLC Caffe",
     ("ReLUParameter", "fuse"): _FUSED,
     ("SoftmaxParameter", "normalize_type"): "the scores always go through a softmax",
+    ("SolverParameter", "sparse_mode"): "remove it to train all weights, also those of 0",
     ("Yolov3DetectionOutputParameter", "gaussian_box"): "remove the layer to get the raw heads",
 }
 

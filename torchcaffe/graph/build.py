@@ -24,6 +24,7 @@ from ..formats.schema import Message, to_text
 from ..layers import Layer, Source, find_layer_type, layer_types
 from ..layers.base import MANY
 from ..layers.flags import check_flags
+from ..layers.forks.choices import check_fork_settings
 from ..layers.forks.refusals import REFUSALS
 from ..layers.registry import find_variant
 from ..layers.stock.python import refusal
@@ -130,6 +131,7 @@ class _Builder:
             kind = type(made) if made else _layer_class(node.message, is_replaced)
             if node.origin in self._has_unknown_field and not issubclass(kind, Source):
                 return  # that field may change its shapes
+            check_fork_settings(node.message, kind)
             node.layer = made or kind(node.message)
             check_flags(node.layer)
             node.is_replaced = is_replaced and kind is DataStandIn

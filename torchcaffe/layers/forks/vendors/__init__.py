@@ -1,3 +1,3 @@
-"""Intel's and NVIDIA's BatchNorm."""
+"""Chip vendors' forks: NVIDIA's, Intel's, Synopsys' and TI's."""
 
-from . import intel, nvidia  # noqa: F401
+from . import checks, intel, nvidia, synopsys, toolbox, toolbox_detection  # noqa: F401
