@@ -1,5 +1,6 @@
 """Rules for arithmetic, comparisons and reductions."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -133,7 +134,7 @@ for _name in "abs neg exp log sqrt floor ceil round sign sin cos erf reciprocal"
 
 
 def _or_equal(kind: str, a: Any, b: Any) -> Any:
-    if graph().opset >= 12:
+    if graph().opset >= 16:  # before which ONNX infers no shape for it
         return _binary(f"{kind}OrEqual", a, b)
     return _binary(kind, a, b) | _binary("Equal", a, b)
 
@@ -233,6 +234,9 @@ def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool = Fals
 @rule(torch.einsum)
 def _einsum(equation: str, *operands: Any) -> Any:
     terms, result = equation.split("->")
+    if graph().opset < 12:
+        (first, second), (a, b) = terms.split(","), operands
+        return _as_product(a, first, b, second, result)
     sizes = {
         letter: size
         for term, x in zip(terms.split(","), operands, strict=True)
@@ -240,3 +244,19 @@ def _einsum(equation: str, *operands: Any) -> Any:
         if size != 1
     }
     return op("Einsum", *operands, equation=equation, dims=[sizes.get(c, 1) for c in result])
+
+
+def _as_product(a: Any, first: str, b: Any, second: str, result: str) -> Any:
+    sizes = dict(zip(first + second, (*a.shape, *b.shape), strict=True))
+    shared = [letter for letter in result if letter in first and letter in second]
+    summed = [letter for letter in first if letter not in result]
+    rows = [letter for letter in first if letter not in second]
+    columns = [letter for letter in second if letter not in first]
+
+    def grouped(x: Any, letters: str, *groups: list[str]) -> Any:
+        x = x.permute([letters.index(letter) for group in groups for letter in group])
+        return x.reshape([math.prod(sizes[letter] for letter in group) for group in groups])
+
+    product = grouped(a, first, shared, rows, summed) @ grouped(b, second, shared, summed, columns)
+    order = shared + rows + columns
+    return product.reshape([sizes[letter] for letter in order]).permute(*map(order.index, result))

@@ -20,9 +20,9 @@ _OLDEST = 18  # that the exporter writes by itself
 
 
 class _Call(nn.Module):
-    def __init__(self, run: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
+    def __init__(self, run: Callable[[Sequence[Tensor]], list[Tensor]], owner: object) -> None:
         super().__init__()
-        self.run = run
+        self.run, self.owner = run, owner  # so that torch knows its buffers
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return self.run(inputs)
@@ -54,7 +54,9 @@ def through_torch(
         for slot, x in zip(slots, inputs, strict=True)
     ]
     with writing(None):
-        program = torch.export.export(_Call(run).eval(), (inputs,), dynamic_shapes=(free,))
+        module = _Call(run, getattr(function, "__self__", None))
+        module.training = False
+        program = torch.export.export(module, (inputs,), dynamic_shapes=(free,))
         part = _exported(program, graph.opset)
     made = iter(_Splicer(graph, part, slots).results())
     return tree_map_only(Tensor, lambda _: Value(next(made)), results[0])
@@ -66,9 +68,13 @@ def _free(slot: Slot, x: Tensor) -> list[tuple[int, int]]:
 
 def _exported(program: torch.export.ExportedProgram, opset: int) -> onnx.GraphProto:
     optimizer = require("onnxscript.optimizer", "onnx")
-    # Its optimizer's rules would take a tiny constant, such as an eps, for 0.
     result = torch.onnx.export(
-        program, dynamo=True, opset_version=max(opset, _OLDEST), verbose=False, optimize=False
+        program,
+        dynamo=True,
+        opset_version=max(opset, _OLDEST),
+        verbose=False,
+        optimize=False,  # whose rules would take a tiny constant, such as an eps, for 0
+        custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
     )
     assert result is not None
     optimizer.inline(result.model)
@@ -81,6 +87,13 @@ def _exported(program: torch.export.ExportedProgram, opset: int) -> onnx.GraphPr
         except (RuntimeError, onnx.version_converter.ConvertError):
             raise Unwritable(f"torch's exporter has it only for opset {found}") from None
     return model.graph
+
+
+def _stable_sort(self: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """Which the exporter lacks. ONNX's TopK is stable."""
+    op = getattr(require("onnxscript", "onnx"), f"opset{_OLDEST}")
+    count = op.Gather(op.Shape(self), op.Constant(value_ints=[dim]))
+    return op.TopK(self, count, axis=dim, largest=descending)
 
 
 class _Splicer:

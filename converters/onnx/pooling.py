@@ -73,10 +73,13 @@ def _max_pool(
     *,
     with_indices: bool = False,
 ) -> Any:
+    with_indices = with_indices or return_indices
     if set(for_each_axis(dilation, axes)) != {1}:
         raise Unwritable("its windows are dilated")
+    if _are_free_tiles(kernel_size, stride, padding, ceil_mode) and not with_indices:
+        return _tiles(x, *kernel_size).amax([3, 5])
     settings = _Windows.of(x, axes, kernel_size, stride, padding, ceil_mode).settings()
-    if not (return_indices or with_indices):
+    if not with_indices:
         return op("MaxPool", x, **settings)
     y, index = ops("MaxPool", 2, x, **settings)
     return y, index % math.prod(x.shape[2:])  # ONNX counts through the whole batch
@@ -92,6 +95,8 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
+    if _are_free_tiles(kernel_size, stride, padding, ceil_mode):
+        return _tiles(x, *kernel_size).sum([3, 5]) / (divisor_override or math.prod(kernel_size))
     windows = _Windows.of(x, axes, kernel_size, stride, padding, ceil_mode)
     if divisor_override:
         means = op("AveragePool", x, count_include_pad=1, **windows.settings())
@@ -99,6 +104,20 @@ def _avg_pool(
     if count_include_pad:
         return _caffes_means(x, windows)
     return op("AveragePool", x, **windows.settings())
+
+
+def _are_free_tiles(kernel: Any, stride: Any, padding: Any, ceil_mode: bool) -> bool:
+    """SPP's windows lie side by side, and their size follows the input's."""
+    is_free = isinstance(kernel, Sequence) and any(isinstance(size, Value) for size in kernel)
+    if not is_free or padding or ceil_mode:
+        return False
+    return not stride or list(map(as_dim, stride)) == list(map(as_dim, kernel))
+
+
+def _tiles(x: Any, height: Any, width: Any) -> Any:
+    rows, columns = x.size(2) // height, x.size(3) // width
+    x = x[:, :, : rows * height, : columns * width]
+    return x.reshape(*x.shape[:2], rows, height, columns, width)
 
 
 def _caffes_means(x: Value, windows: _Windows) -> Any:

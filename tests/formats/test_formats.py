@@ -82,7 +82,7 @@ def test_other_forks_field_numbers_are_skipped(tmp_path):
         (SHAPE + field(5, bytes(8)), r"'y'.*shape \(3\) holds 2 values"),
         (SHAPE, "holds 0 values"),
         (SHAPE + field(10, 3) + field(12, bytes(12)), "not floating-point"),
-        (field(1, 1) + field(5, 3) + field(6, bytes(12)), "C3D v1.0"),
+        (field(1, 1) + field(5, 3) + field(6, bytes(12)), "in a fork's own format"),
     ],
 )
 def test_blobs_that_would_lose_their_values(tmp_path, blob, message):

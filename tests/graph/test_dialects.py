@@ -17,7 +17,7 @@ from torchcaffe.layers import registry
 from torchcaffe.layers.registry import readers_of
 
 from ..support.fork_case import stored
-from ..support.fork_cases import CASES, X, nd
+from ..support.fork_cases import CASES, SCALE, X, nd
 from ..support.nets import conv, define, inputs, layer, write
 from ..support.recording import assert_close
 from ..support.reference import SHARED, needs_shared
@@ -58,7 +58,6 @@ def test_fields_that_change_results_are_refused_by_name(kind, settings, named):
 @pytest.mark.parametrize(
     "setting",
     [
-        
         "warmup_iter: 5",
         "rampup_interval: 5",
         "net_param { layer { data_param { shuffle: true } } }",
@@ -223,6 +222,40 @@ def test_one_channel_goes_by_the_order_of_the_other_layers():
     text = inputs(x=(1, 1), wide=(1, 2)) + layer("BatchNorm") + layer("BatchNorm", "wide", "z")
     weights = stored(y=[[3], [1], [5], [4], [9]], z=[*np.ones((4, 2)), [9]])
     assert_close(torchcaffe.Net(define(text), weights).forward(x=[[7]])["y"], [[4]])
+
+
+NORM_AND_SCALE = (
+    inputs(x=X.shape)
+    + layer("BatchNorm")
+    + layer("Scale", "y", "y", "scale_param { bias_term: true }", "scale")
+)
+
+
+@pytest.mark.parametrize("name", ["intel_by_weights", "nvidia_old_order"])
+def test_a_scale_without_weights_takes_the_last_blobs_of_its_batch_norm(name):
+    case = CASES[name]
+    late = torchcaffe.Net(define(NORM_AND_SCALE))
+    late.copy_from(case.weights)
+    model = torchcaffe.load(define(NORM_AND_SCALE), case.weights)
+    assert_close(late.forward({"x": X})["y"], case.expected()["y"])
+    assert_close(model(torch.tensor(X).float()), case.expected()["y"])
+    assert_close(model.scale.weight, SCALE)
+
+
+def test_a_scale_with_weights_comes_on_top_of_five_blobs():
+    case = CASES["intel_by_weights"]
+    weights = stored(y=case.blobs, scale=[np.full(4, 2), np.ones(4)])
+    model = torchcaffe.load(define(NORM_AND_SCALE), weights)
+    for loaded in (model, torchcaffe.load(define(NORM_AND_SCALE), model.state_dict())):
+        assert_close(loaded(torch.tensor(X).float()), 2 * case.expected()["y"] + 1)
+
+
+@pytest.mark.parametrize("name", ["intel_by_weights", "intel_without_bias", "nvidia_old_order"])
+def test_a_vendors_batch_norm_has_torchs_own_as_its_stock_form(name):
+    case = CASES[name]
+    plain = torchcaffe.to_torch(case.build(torchcaffe.load))
+    assert type(plain.y) is torch.nn.BatchNorm2d
+    assert_close(plain(torch.tensor(X).float()), case.expected()["y"])
 
 
 def test_intels_fields_on_three_blobs_are_bvlcs_layer():

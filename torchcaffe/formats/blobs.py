@@ -64,9 +64,8 @@ def decode(message: Message, floats: Array | None = None) -> StoredBlob:
     if floats is not None and not message.double_data:
         data = floats
     if min(shape, default=0) < 0 or data.size != count(shape) or diff.size not in (0, data.size):
-        first = next(iter(UnknownFieldSet(message)), None)
-        if first is not None and (first.field_number, first.wire_type) == (DATA_NUMBER, _VARINT):
-            raise FormatError("the blobs are in the format of C3D v1.0, which is not supported")
+        if legacy and not data.size and (blob := _as_in_c3d(message, shape, diff)):
+            return blob
         raise MiscountError(
             f"a blob of shape {show(shape)} holds {data.size} values and {diff.size} diffs; "
             "the file is damaged, or in a fork's own format"
@@ -75,6 +74,17 @@ def decode(message: Message, floats: Array | None = None) -> StoredBlob:
         return StoredBlob(data.reshape(shape), diff.reshape(shape) if diff.size else None, legacy)
     except ValueError as error:
         raise FormatError(f"a blob has the impossible shape {show(shape)}") from error
+
+
+def _as_in_c3d(message: Message, axes: Shape, values: Array) -> StoredBlob | None:
+    """C3D v1.0 has a fifth axis under the number of `data`, and its values under that of `diff`."""
+    unknown = UnknownFieldSet(message)
+    last = [f.data for f in unknown if (f.field_number, f.wire_type) == (DATA_NUMBER, _VARINT)]
+    shape = (*axes, *last)
+    if len(shape) != 5 or min(shape) < 1 or values.size != count(shape):
+        return None
+    legacy = shape[:2] == (1, 1)  # a matrix or a bias
+    return StoredBlob(values.reshape(shape[1:] if legacy else shape), legacy=legacy)
 
 
 def encode(blob: StoredBlob) -> Chunks:

@@ -100,7 +100,9 @@ def _upgrade_inputs(net: Message) -> bool:
     """Turn top-level inputs into a first layer, and say whether there is one."""
     names, dims = list(net.input), list(net.input_dim)
     shapes = [list(shape.dim) for shape in net.input_shape]
-    shapes = shapes or [dims[start : start + 4] for start in range(0, len(dims) - 3, 4)]
+    from_c3d = any(getattr(layer.convolution_param, "kernel_depth", 0) for layer in net.layer)
+    axes = 5 if from_c3d and len(dims) == 5 * len(names) else 4
+    shapes = shapes or [dims[at : at + axes] for at in range(0, len(dims) - axes + 1, axes)]
     if not (shapes or dims):
         # Caffe drops inputs without shapes. We keep those that a layer needs and ask for them.
         made = {top for layer in net.layer for top in layer.top if top not in layer.bottom}

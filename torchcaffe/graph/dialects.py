@@ -7,10 +7,9 @@ import argparse
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 
 from ..core.options import ORIGINAL_CROP, listed
-from ..errors import DefinitionError, UsageError, WeightsError, did_you_mean, quoted, warn
+from ..errors import DefinitionError, UsageError, did_you_mean, quoted, warn
 from ..formats import Definition, StoredBlob, StoredWeights, read_weights
 from ..formats.schema import Message, given, to_text
 from ..layers.forks.choices import CLUES, FORK_OPTIONS, ForkOption
@@ -28,6 +27,7 @@ from .crop_offsets import (
     has_implicit_offset,
     shifted_crops,
 )
+from .merged_scales import with_scales_apart
 from .reading import DefinitionLike, definition_in, definition_of, is_whole_model
 from .weights import WeightsLike, is_settled_by_weights, spelling
 
@@ -66,6 +66,8 @@ def settle(
         definition = definition_of(prototxt)
     if weights is not None and not isinstance(weights, StoredWeights):
         weights = read_weights(weights)
+    if weights:
+        weights = with_scales_apart(definition, weights, spelling(weights))
     stored = list(_stored_blobs(definition.message, weights)) if weights else []
     used = {layer.type for layer in definition.message.layer}
     clues = [clue for types, clue in CLUES if not all(map(is_users_type, types & used))]
@@ -75,8 +77,6 @@ def settle(
 
     definition = replace(definition, message=to_text(definition.message))
     layers = definition.message.layer
-    if weights:
-        _refuse_unfilled_scales(definition, weights, dict(stored))
     from_intel = definition.message.engine.startswith("MKL")
     from_digits = any(is_old_order(blobs) and blobs[0].data.size > 1 for _, blobs in stored)
     for position, blobs in stored:
@@ -133,24 +133,6 @@ def _stored_blobs(net: Message, weights: StoredWeights) -> Iterator[tuple[int, _
             if candidates := offered[name]:
                 yield position, candidates[min(seen[name], len(candidates) - 1)]
             seen[name] += 1
-
-
-def _refuse_unfilled_scales(
-    definition: Definition, weights: StoredWeights, stored: dict[int, _Blobs]
-) -> None:
-    """A BatchNorm that brings its own scale and bias, before a Scale that gets no weights."""
-    layers, spell = definition.message.layer, spelling(weights)
-    filled = {layer.name for layer in weights.layers if layer.blobs}
-    for position, (norm, scale) in enumerate(pairwise(layers)):
-        follows = (norm.type, scale.type) == ("BatchNorm", "Scale") and scale.bottom == norm.top
-        size, declares_them = len(stored.get(position, ())), asks_for_nvidias(norm.batch_norm_param)
-        if follows and size > 3 and spell(scale.name) not in filled and not declares_them:
-            raise WeightsError(
-                f"{weights.source}: layer {norm.name!r} (BatchNorm) has {size} blobs, with a scale "
-                f"and a bias as in NVCaffe or Intel Caffe, but {definition.source} expects three "
-                f"and the Scale layer {scale.name!r}; use the prototxt that the weights were "
-                "trained with, or remove the Scale layers"
-            )
 
 
 def _settle_batch_norm(layer: Message, size: int, looks_nvidias: bool) -> None:

@@ -17,6 +17,7 @@ from ..formats import StoredBlob, StoredLayer, StoredWeights, read_weights
 from ..formats.files import FilePath
 from ..formats.hdf5 import group_name
 from ..layers import find_layer_type
+from .merged_scales import with_scales_apart
 from .nodes import Graph, GraphParam, Node
 from .params import check_fit, is_borrowed
 
@@ -60,6 +61,7 @@ def spelling(weights: StoredWeights) -> Callable[[str], str]:
 
 def match_weights(graph: Graph, weights: StoredWeights) -> Match:
     spell = spelling(weights)
+    weights = with_scales_apart(graph.definition, weights, spell)
     offered: dict[str, list[StoredLayer]] = defaultdict(list)
     for layer in weights.layers:
         if layer.blobs:

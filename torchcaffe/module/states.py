@@ -58,8 +58,10 @@ def settled_by(
     state = _without_prefix(state, set(keys.values()))
     held = _by_module(state)
     layers = []
-    for node in sorted(keys, key=lambda node: node.origin or 0):
-        if is_settled_by_weights(node.type):
+    nodes = sorted(keys, key=lambda node: node.origin or 0)
+    for position, node in enumerate(nodes):
+        # The next layer's blobs show that none of this one's are meant for it.
+        if any(is_settled_by_weights(n.type) for n in nodes[max(position - 1, 0) : position + 1]):
             own = held[keys[node]]
             names = sorted(own, key=lambda name: (*_BLOB_ORDER, name).index(name))
             blobs = [_blob(own[name]) for name in names]

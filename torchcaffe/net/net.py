@@ -18,6 +18,7 @@ from ..core.fixed import FixedAttributes, FixedDict, FixedList
 from ..core.precision import PRECISIONS, Precision, chosen_precision, exact
 from ..core.shapes import Shape, count
 from ..data.feed import Feed, Reader
+from ..data.flo_output import FLOOutput
 from ..data.hdf5_layers import hdf5_inputs
 from ..data.hdf5_output import HDF5Output
 from ..data.memory_layer import MemoryData
@@ -268,7 +269,9 @@ class Net(FixedAttributes):
     def is_capturable(self) -> bool:
         """Whether `forward_backward(fed=True)` launches the same kernels each time, and no more."""
         return self._is_left_alone() and not any(
-            layer.shapes_depend_on_values or layer.carries_state or isinstance(layer, HDF5Output)
+            layer.shapes_depend_on_values
+            or layer.carries_state
+            or isinstance(layer, HDF5Output | FLOOutput)
             for layer in (node.layer for node in self.graph.nodes)
         )
 

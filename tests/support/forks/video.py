@@ -136,3 +136,24 @@ CASES = {
 }
 
 GRADIENTS = {"c3d_max_tied": _to_every_maximum}
+
+
+def _reduced(settings, x, loop):
+    return Case("BatchReduction", f"batch_reduction_param {{ {settings} }}", [x], loop)
+
+
+CASES |= {
+    "batch_top_k": _reduced(
+        "reduction_param { operation: TOPK axis: 2 k: 3 }",
+        CLIP,
+        lambda x: np.sort(x, 2)[:, :, -3:].mean(2),
+    ),
+    "batch_levels": _reduced(
+        "level: [1, 2] reduction_param { operation: MEAN axis: 2 }",
+        CLIP,
+        lambda x: np.stack([x[:, :, 0], x[:, :, 1:].mean(2)], 2),
+    ),
+    "batch_diagonal": _reduced(
+        "pos: true reduction_param { axis: 1 }", normal(2, 3, 3, 2), lambda x: np.trace(x, 0, 1, 2)
+    ),
+}

@@ -11,7 +11,11 @@ from torch import Tensor, nn
 def padded_to(x: Tensor, size: list[int]) -> Tensor:
     margins: list[int] = []
     for back in range(1, len(size) + 1):
-        margins += [0, max(size[-back] - x.shape[-back], 0)]
+        short = size[-back] - x.shape[-back]
+        margins += [
+            0,
+            (short + abs(short)) // 2,
+        ]  # at least 0, with no branch on a size
     return F.pad(x, margins)
 
 

@@ -1,15 +1,18 @@
 """Intel Caffe's BatchNorm, as its MKLDNN engine has it."""
 
-from torch import Tensor
+from collections.abc import Sequence
+
+from torch import Tensor, nn
 
 from ....core.fillers import Filler
 from ....core.shapes import Shape
 from ....formats.schema import Message, enum_name, given
 from ...base import Diffs, Param
 from ...context import Context
+from ...forms import Form, tensors_of
 from ...helpers import at_least
 from ...registry import fork_layer
-from ...stock.batch_norm import SummedStatistics, normalising, statistics
+from ...stock.batch_norm import SummedStatistics, normalising, statistics, torch_batch_norm
 from ..affine_norm import AffineNorm, channels_of, then_scaled
 
 INTEL_FIELDS = ("use_weight_bias", "bias_term", "filler")
@@ -76,3 +79,14 @@ class IntelBatchNorm(SummedStatistics, AffineNorm):
         if not self.uses_stored(training):
             return None
         return then_scaled(normalising(*statistics(*params[:3]), self.eps), *params[3:])
+
+    def as_torch(self, bottoms: Sequence[Shape], *params: Tensor) -> Form | None:
+        moments, (scale, *bias) = statistics(*params[:3]), params[3:]
+        norm = torch_batch_norm(len(bottoms[0]), *moments, self.eps, self._momentum, scale, *bias)
+        if norm is not None and not bias:
+            norm.register_parameter("bias", None)
+        return norm
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        *affine, mean, variance = tensors_of(module)
+        return mean, variance, mean.new_ones(1), *affine

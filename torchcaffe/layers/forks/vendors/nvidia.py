@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....core.fillers import Filler
 from ....core.shapes import Shape
@@ -13,8 +13,9 @@ from ....formats import StoredBlob
 from ....formats.schema import Message, enum_name, given, optional
 from ...base import Diffs, Param
 from ...context import Context
+from ...forms import Form, tensors_of
 from ...registry import fork_layer
-from ...stock.batch_norm import normalising
+from ...stock.batch_norm import normalising, torch_batch_norm
 from ..affine_norm import AffineNorm, channels_of, then_scaled
 from .intel import INTEL_FIELDS, is_intels
 
@@ -37,6 +38,11 @@ def is_old_order(stored: Mapping[int, StoredBlob]) -> bool:
     if sorted(stored) != list(range(5)) or stored[4].data.size != 1:
         return False
     return not has_unit_factor(stored)  # with one channel, every blob has one value
+
+
+def in_new_order(old: Mapping[int, StoredBlob]) -> dict[int, StoredBlob]:
+    factor = StoredBlob(np.ones(1, old[4].data.dtype))
+    return dict(enumerate((old[2], old[3], factor, old[0], old[1])))
 
 
 def has_unit_factor(stored: Mapping[int, StoredBlob]) -> bool:
@@ -77,8 +83,7 @@ class NvidiaBatchNorm(AffineNorm):
 
     def arrange_stored(self, stored: dict[int, StoredBlob]) -> dict[int, StoredBlob]:
         if is_old_order(stored):
-            factor = StoredBlob(np.ones(1, stored[4].data.dtype))
-            return dict(enumerate((stored[2], stored[3], factor, stored[0], stored[1])))
+            return in_new_order(stored)
         if len(stored) == 5 and not (self._is_certain or has_unit_factor(stored)):
             raise WeightsError("the layer was set up as NVCaffe's, but the weights are Intel's")
         return stored
@@ -112,3 +117,13 @@ class NvidiaBatchNorm(AffineNorm):
         self, training: bool, mean: Tensor, variance: Tensor, _: Tensor, *affine: Tensor
     ) -> tuple[Tensor, Tensor] | None:
         return None if training else then_scaled(normalising(mean, variance, self.eps), *affine)
+
+    def as_torch(
+        self, bottoms: Sequence[Shape], mean: Tensor, variance: Tensor, _: Tensor, *affine: Tensor
+    ) -> Form | None:
+        momentum = round(1 - self.moving_average_fraction, 6)
+        return torch_batch_norm(len(bottoms[0]), mean, variance, self.eps, momentum, *affine)
+
+    def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
+        scale, bias, mean, variance = tensors_of(module)
+        return mean, variance, mean.new_ones(1), scale, bias
