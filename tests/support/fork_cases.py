@@ -324,7 +324,10 @@ CASES = {
     "nd_global_max": _global_pool("MAX"),
     "nd_global_mean": _global_pool("AVE"),
 }
+# Where a fork's gradient is not the derivative: from the top's diff, the bottoms and the blobs.
+GRADIENTS = {}
 for _task in iter_modules(_tasks):
-    _more = import_module(f".forks.{_task.name}", __package__).CASES
-    assert not _more.keys() & CASES.keys()
-    CASES |= _more
+    _more = import_module(f".forks.{_task.name}", __package__)
+    assert not _more.CASES.keys() & CASES.keys()
+    CASES |= _more.CASES
+    GRADIENTS |= getattr(_more, "GRADIENTS", {})

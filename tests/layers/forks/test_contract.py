@@ -13,7 +13,7 @@ from torchcaffe.graph import resolve
 from torchcaffe.graph.dialects import settle
 from torchcaffe.layers.registry import layer_variants
 
-from ...support.fork_cases import CASES
+from ...support.fork_cases import CASES, GRADIENTS
 from ...support.nets import define, write
 from ...support.opencv_judge import run_in_opencv4
 from ...support.recording import as_dict, assert_close, in_channels_last
@@ -79,6 +79,15 @@ def test_backward_is_the_derivative(name, device):
     if name == "segnet_bn_tops":  # the fork passes no gradient through its statistics
         model = case.build(torchcaffe.load, dtype=torch.float64, device=device, outputs="y")
     check(model, given, [key for key, values in given.items() if values.requires_grad], not FULL)
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_backward_is_the_forks_own(name, device):
+    case = CASES[name]
+    _, diffs, got = gradients(case, case.build(torchcaffe.load, device=device), device=device)
+    want = GRADIENTS[name](diffs["y"].numpy(force=True), *case.bottoms, *case.blobs)
+    for (key, grad), expected in zip(got.items(), [x for x in want if x is not None], strict=True):
+        assert_close(grad, expected, key)
 
 
 @every_case

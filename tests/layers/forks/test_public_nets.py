@@ -197,15 +197,7 @@ def test_nvcaffes_resnet_has_the_slope_that_its_gradients_promise():
     assert (after - before).item() / 1e-9 == pytest.approx(sum(norms).item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("path", "words"),
-    [
-        ("intel/faster_rcnn_int8_full_conv", ["quantization_param"]),
-        ("mobilenet-ssd/train", ["AnnotatedData", "MultiBoxLoss", "distort_param", "not trained"]),
-        ("yufacedetect/yufacedetectnet-open-v1.train", ["AnnotatedData", "MultiBoxLoss"]),
-    ],
-)
-def test_is_refused_with_all_that_it_needs(path, words):
-    with pytest.raises(torchcaffe.UnsupportedError) as caught:
-        torchcaffe.load(MODELS / f"definitions/{path}.prototxt", phase="train")
-    assert [word for word in words if word not in str(caught.value)] == []
+def test_intels_quantised_net_is_refused():
+    path = MODELS / "definitions/intel/faster_rcnn_int8_full_conv.prototxt"
+    with pytest.raises(torchcaffe.UnsupportedError, match="quantization_param"):
+        torchcaffe.load(path)

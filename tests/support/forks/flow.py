@@ -273,7 +273,6 @@ CASES = {
     ),
 }
 
-# Where a fork's gradient is not the derivative: from the top's diff and the bottoms, to theirs.
 GRADIENTS = {
     "correlation_subtract": _subtract_gradient,
     "warp_by_whole_offsets": _whole_offset_gradient,
