@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from torchcaffe.errors import did_you_mean
+from torchcaffe.formats import schema
 from torchcaffe.formats.schema import Message
 from torchcaffe.layers.registry import readers_of
 
@@ -211,7 +212,7 @@ def _holder(layer: Message, type_name: str, key: str, keys: Iterable[str]) -> Me
     """
     blocks = _blocks().get(type_name, [])
     common_fields = layer.DESCRIPTOR.fields_by_name
-    if key in common_fields and key.endswith("param"):
+    if key.endswith("param") and key in schema.bvlc().LayerParameter.DESCRIPTOR.fields_by_name:
         return layer
     owners = [block for block in blocks if key in block.message_type.fields_by_name]
     if owners:

@@ -101,7 +101,8 @@ def to_pt2(
     subject = Subject.of(model, output, input_shapes)
     options = _Options(free_batch, free_size, preprocess, nms, zero_state)
     stock, sizes = _plan(subject, options, is_onnx=False)
-    inputs, free = subject.draw(sizes.traced), ShapesCollection()
+    inputs = subject.draw(sizes.traced)
+    free: Any = ShapesCollection()
     for name, x in inputs.items():
         free[x] = {axis: Dim.DYNAMIC for axis in range(x.dim()) if (name, axis) in sizes.names}
     with _explaining(subject, "a graph with these sizes free"), repeatable():

@@ -196,6 +196,7 @@ def _spread(exponent: float, *arguments: Any) -> Blob:
 
 
 for _name, _exponent in {"var": 1, "std": 0.5}.items():
-    for _operator, _function in {_name: _spread, f"{_name}_mean": _spread_and_mean}.items():
+    _functions: dict[str, Any] = {_name: _spread, f"{_name}_mean": _spread_and_mean}
+    for _operator, _function in _functions.items():
         _rule = rule(_operator)(partial(_function, _exponent))
         rule(f"{_operator}.default")(lambda net, x, unbiased, f=_rule: f(net, x, None, unbiased))

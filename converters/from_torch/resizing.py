@@ -33,7 +33,7 @@ def _interpolate(
         height, width = net.expected[2:]
         return net.add("Interp", [x], net.expected, interp_param={"height": height, "width": width})
     if len(scales) == 1 and not isinstance(scales[0], float):  # the overload that takes a list
-        scales = scales[0] or [None] * len(axes)
+        scales = tuple(scales[0] or [None] * len(axes))
     matrices = {
         axis: _weights(operator, x, axis, net.expected[axis], aligned, scale)
         for axis, scale in zip(axes, scales, strict=True)
@@ -70,7 +70,7 @@ def _triangle(factor: int) -> Tensor:
 
 def _is_whole_factor(matrix: Tensor) -> bool:
     """Whether `_enlarged` computes it."""
-    factor, rest = divmod(*matrix.shape)
+    factor, rest = divmod(matrix.shape[0], matrix.shape[1])
     if rest:
         return False
     impulses = F.pad(torch.eye(matrix.shape[1])[:, None], (1, 1), "replicate")

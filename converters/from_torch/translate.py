@@ -157,7 +157,8 @@ class Translation:
         if any(map(_is_unsized, examples)):
             raise Inexpressible(known_reason(name) or "its shape depends on values")
         net.expected = tuple(examples[0].shape) if examples else ()
-        net.used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        picks: list[Any] = [user.args[1] for user in node.users if user.target is operator.getitem]
+        net.used = set(picks)
         if str(target) == "torchcaffe.layer.default":
             module = self._caffe_layers[args[2]]
             return add_layer(net, module, args[0], args[1], module in self._forks.kept)

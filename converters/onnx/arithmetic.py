@@ -223,7 +223,8 @@ def _topk(x: Value, k: Any, dim: int = -1, largest: bool = True) -> Any:
     dims = list(x.dims)
     dims[dim] = k if isinstance(k, int) else graph().new_symbol()
     settings = {"axis": dim % x.ndim, "largest": int(largest)}
-    return torch.return_types.topk(ops("TopK", 2, x, vector([k]), dims=dims, **settings))
+    values, indices = ops("TopK", 2, x, vector([k]), dims=dims, **settings)
+    return torch.return_types.topk((values, indices))
 
 
 @rule("sort")

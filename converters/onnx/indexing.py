@@ -93,7 +93,7 @@ def _picked(x: Any, picks: dict[int, Any]) -> Any:
         return _index_select(x, axis, index)
     if list(picks) != list(range(len(picks))):
         raise Unwritable("it indexes with several tensors, after the first axis")
-    zeros = sum(picks.values()) * 0
+    zeros: Any = sum(picks.values()) * 0
     places = torch.stack([index + zeros for index in picks.values()], -1)
     return op("GatherND", x, places, dims=[*dims_of(zeros), *dims_of(x)[len(picks) :]])
 

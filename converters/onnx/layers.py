@@ -94,7 +94,7 @@ def _batch_norm(
     if not training:
         return op("BatchNormalization", x, weight, bias, running_mean, running_var, epsilon=eps)
     axes, spread = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
-    centred = torch.sub(x, x.mean(axes, keepdim=True))  # type: ignore[arg-type]
+    centred = x.sub(x.mean(axes, keepdim=True))
     deviation = (centred.square().mean(axes, keepdim=True) + eps).sqrt()
     return centred / deviation * weight.reshape(spread) + bias.reshape(spread)
 

@@ -151,8 +151,12 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     return settings
 
 
-@cache
 def _parameters(kind: Any) -> dict[str, inspect.Parameter]:
+    return _parameters_once(kind)
+
+
+@cache
+def _parameters_once(kind: Any) -> dict[str, inspect.Parameter]:
     if kind.__init__ is nn.Module.__init__ or kind is nn.Identity:
         return {}
     found = inspect.signature(kind).parameters

@@ -53,7 +53,7 @@ MODELS = [
 CASES = [
     name
     for name in CASE_NAMES
-    if name != "pooling/max_skips_nan"  # ONNX's MaxPool leaves NaN open
+    if name not in ("pooling/max_skips_nan", "eltwise/max_nan")  # ONNX's maxima may keep a NaN
     and (FULL or not name.startswith(("net/", "inplace/", "loss/")))
 ]
 
@@ -208,7 +208,7 @@ def test_a_sequences_batch_is_axis_1(tmp_path):
 @pytest.mark.parametrize("kind", ["LSTM", "RNN"])
 def test_a_state_between_calls_is_refused(tmp_path, export, kind):
     recurrent = layer(kind, "x cont", "y", "recurrent_param { num_output: 2 }")
-    model = torchcaffe.load(define(inputs(x=(3, 1, 2), cont=(3, 1)), recurrent))
+    model = torchcaffe.load(define(inputs(x=(1, 1, 2), cont=(1, 1)), recurrent))
     with pytest.raises(ConversionError, match="'y'.*expose_hidden.*zero_state"):
         export(model, tmp_path / "out")
 
@@ -278,6 +278,6 @@ def test_an_export_asks_for_input_shapes_and_names_its_extra(tmp_path, monkeypat
     definition = define(layer("Data", "", "x"), fc())
     with pytest.raises(torchcaffe.DefinitionError, match="--input-shape"):
         convert(definition, None, tmp_path / "net.onnx")
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(torchcaffe.UsageError, match=r"\[onnx\]"):
         convert(definition, None, tmp_path / "net.onnx", input_shapes={"x": (1, 2)})

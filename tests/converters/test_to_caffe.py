@@ -16,6 +16,7 @@ from ..support import torch_models
 from ..support.nets import conv, define, fc, inputs, layer, write
 from ..support.recording import relative_error
 from ..support.reference import needs_caffe, record, skip_unless_full
+from ..support.ssd_nets import small_ssd
 from ..support.torch_models import Calls
 
 pytestmark = pytest.mark.slow
@@ -60,6 +61,12 @@ def normed(kind, channels, **options):
     module = kind(channels, **options)
     for tensor in (module.running_mean, module.running_var, *module.parameters()):
         nn.init.uniform_(tensor, 0.01, 0.2)
+    return module
+
+
+def scaled(module):
+    for tensor in module.parameters():
+        nn.init.normal_(tensor)
     return module
 
 
@@ -165,6 +172,56 @@ FAMILIES = {
             for size in (1, 3, (None, 4), (9, 5), (7, 12))
         ),
     ),
+    "resizing": lambda: (
+        (2, 2, 5, 4),
+        *(
+            nn.Upsample(**size, mode=mode, align_corners=aligned)
+            for size in ({"scale_factor": 2}, {"scale_factor": (3, 1.5)}, {"size": (3, 9)})
+            for mode, aligned in (("bilinear", False), ("bilinear", True), ("bicubic", False))
+        ),
+        lambda x: F.interpolate(x, (2, 3), mode="bilinear", antialias=True),
+        lambda x: F.interpolate(x.flatten(2), scale_factor=2, mode="linear"),
+    ),
+    "reordering": lambda: (
+        (2, 8, 4, 6),
+        *(nn.PixelShuffle(2), nn.PixelUnshuffle(2), nn.ChannelShuffle(4)),
+        lambda x: x.view(-1, 2, 4, 4, 6).transpose(1, 2).reshape(-1, 8, 4, 6),
+        lambda x: x.permute(0, 2, 3, 1),
+        lambda x: x.permute(0, 3, 2, 1),
+        lambda x: x[:, [2, 1, 0, 0]],
+        lambda x: x.flip(1, 3),
+        lambda x: x.roll((1, -2), (2, 3)),
+        lambda x: x[..., 1::2, ::2],
+    ),
+    "other paddings": lambda: (
+        (2, 2, 4, 5),
+        nn.ReflectionPad2d((1, 3, 2, 0)),
+        nn.ReplicationPad2d((2, 0, 1, 6)),
+        nn.CircularPad2d((1, 2, 0, 1)),
+        nn.ConstantPad2d((1, 0, 2, 1), 1.5),
+        nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"),
+    ),
+    "norms": lambda: (
+        (2, 4, 3, 5),
+        *map(scaled, [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm(5)]),
+        *map(scaled, [nn.LayerNorm((4, 3, 5), eps=0.5), nn.RMSNorm(5)]),
+        nn.InstanceNorm2d(4, eps=0.1),
+        nn.GELU("tanh"),
+        F.normalize,
+        lambda x: F.normalize(x.flatten(1), p=1),
+        lambda x: F.normalize(x * 0, dim=3) + 1,
+        lambda x: x.std((2, 3)),
+    ),
+    "recurrent": lambda: (
+        (2, 4, 3),
+        *(
+            Calls(lambda m, x: m.net(x)[0], net=kind(3, 2, batch_first=True, **options))
+            for kind in (nn.LSTM, nn.GRU, nn.RNN)
+            for options in ({"bias": False}, {"num_layers": 2, "bidirectional": True})
+        ),
+        Calls(lambda m, x: m.net(x)[1][1][-1], net=nn.LSTM(3, 2, batch_first=True)),
+        Calls(lambda m, x: m.net(x)[1][0], net=nn.RNN(3, 2, 1, "relu", batch_first=True)),
+    ),
 }
 
 
@@ -266,9 +323,7 @@ def test_everything_inexpressible_is_refused_at_once(tmp_path):
     with pytest.raises(ConversionError) as caught:
         to_caffe(model, torch.randn(1, 2, 4, 4), tmp_path / "net", tmp_path / "w")
     assert [line.split(": ")[:2] for line in str(caught.value).splitlines()[1:-1]] == [
-        *(["  up", "upsample_bilinear2d"], ["  body.0", "pad"], ["  body.1", "gelu"]),
-        *(["  pool", "max_pool2d"], ["  norm", "group_norm"], ["  turn", "permute"]),
-        *(["  turn", "randn"], ["  turn", "max"]),
+        *(["  body.1", "gelu"], ["  pool", "max_pool2d"], ["  turn", "randn"], ["  turn", "max"]),
     ]
     assert list(tmp_path.iterdir()) == []
 
@@ -366,3 +421,38 @@ def test_masters_layers_are_rewritten_for_1_0(tmp_path):
         torch.randn(1, 2, 6, 6),
         tmp_path,
     )
+
+
+def test_forks_layers_take_the_place_of_long_constructions(tmp_path):
+    model = Each(
+        lambda x: x.permute(0, 2, 3, 1),
+        nn.UpsamplingBilinear2d((7, 9)),
+        nn.ChannelShuffle(2),
+        F.normalize,
+    )
+    x = torch.randn(2, 4, 3, 5)
+    to_caffe(model, x, tmp_path / "net", tmp_path / "w", forks=True)
+    kinds = [spec.type for spec in layers_in(tmp_path) if spec.type not in ("Input", "Reshape")]
+    assert kinds == ["Permute", "Interp", "ShuffleChannel", "Normalize"]
+    got = torchcaffe.load(tmp_path / "net", tmp_path / "w")(x)
+    torch.testing.assert_close(list(got.values()), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_changed_ssd_goes_back_to_its_fork(tmp_path):
+    model = torchcaffe.load(define(small_ssd()))
+    model.a = nn.Conv2d(3, 6, 5, 4, 1)
+    x = torch.randn(1, 3, 24, 32)
+    to_caffe(model, x, tmp_path / "net", tmp_path / "w")
+    assert {"Permute", "PriorBox", "DetectionOutput"} <= {s.type for s in layers_in(tmp_path)}
+    torch.testing.assert_close(torchcaffe.load(tmp_path / "net", tmp_path / "w")(x), model(x))
+
+
+@needs_caffe
+def test_two_layers_in_place_are_two_outputs_in_caffe(tmp_path):
+    text = inputs(data=(1, 2, 4, 4)) + conv("data", "y", name="before")
+    text += layer("ReLU", "y", "y", name="after")
+    model, x = torchcaffe.load(define(text), outputs=["before", "after"]), torch.randn(1, 2, 4, 4)
+    to_caffe(model, x, tmp_path / "net", tmp_path / "w")
+    blobs = caffes_outputs(tmp_path, x)
+    for name, want in model(x).items():
+        assert relative_error(blobs[name], want.detach().numpy()) <= 1e-4

@@ -122,9 +122,9 @@ def test_ultraface_finds_the_face(name):
     assert overlap(decoded(priors[best].ravel(), delta, "CENTER_SIZE"), FACE) > 0.6
 
 
-def test_faceboxes_is_refused():
-    with pytest.raises(torchcaffe.ShapeError, match="priors need .*FaceBoxes"):
-        torchcaffe.load(model_files(ROWS["faceboxes/deploy"])[0])
+def test_faceboxes_has_its_published_number_of_priors():
+    model = torchcaffe.load(model_files(ROWS["faceboxes/deploy"])[0], outputs="mbox_priorbox")
+    assert model(torch.zeros(1, 3, 1024, 1024)).shape == (1, 2, 4 * 21_824)
 
 
 @needs_opencv4

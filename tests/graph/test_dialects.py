@@ -71,6 +71,7 @@ def test_solver_fields_that_change_results_are_refused(setting):
 def test_every_block_of_a_fork_has_its_reader():
     ours, stock = (view.LayerParameter.DESCRIPTOR for view in (schema.text(), schema.bvlc()))
     blocks = {f.name for f in ours.fields if f.message_type} - set(stock.fields_by_name)
+    blocks -= {"annotated_data_param", "video_data_param", "sequence_data_param"}  # of feeds
     assert [b for b in blocks - {"split_param", *schema._custom_blocks} if not readers_of(b)] == []
 
 

@@ -43,6 +43,7 @@ class Case:
     true_gradient: bool = True
     opencv: bool = False  # whether OpenCV 4 has the same layer
     fork_options: tuple = ()
+    forces_backward: bool = True
 
     @property
     def inputs(self):
@@ -59,7 +60,7 @@ class Case:
 
     def build(self, driver, **options):
         options = {"phase": self.phase, "fork_options": self.fork_options, **options}
-        return driver(define(FORCE, self.text), self.weights, **options)
+        return driver(define(FORCE * self.forces_backward, self.text), self.weights, **options)
 
     def expected(self):
         tops = self.loop(*self.bottoms, *self.blobs)

@@ -56,7 +56,7 @@ def binary(path):
         attempt(torchcaffe.load, define(*SMALL_NET), weights)
     attempt(formats.read_blob, path)
     attempt(solver_state.read_solver_state, path)
-    attempt(datum._decode, path.read_bytes(), None)
+    attempt(lambda: datum.datum_pixels(datum.parse_datum(path.read_bytes()), None))
 
 
 def solver(path):

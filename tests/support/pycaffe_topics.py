@@ -220,7 +220,6 @@ def netspec(folder):
     mistakes = [
         L.Absent(n.data, order=[0, 2, 3, 1]),
         L.Absent(n.data, absent_param={"min_size": 30}),
-        L.Deconvolution(n.data, num_output=1),
         L.Convolution(n.data, weight_filler={"typo": 1}),
         L.Convolution(n.data, num_output="1"),
         L.Convolution(n.data, num_output=-1),

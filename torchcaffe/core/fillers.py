@@ -35,7 +35,7 @@ class Filler:
     @classmethod
     def from_message(cls, message: Any) -> "Filler":
         """The filler that a FillerParameter describes."""
-        values = {field.name: getattr(message, field.name, field.default) for field in fields(cls)}
+        values: dict[str, Any] = {f.name: getattr(message, f.name, f.default) for f in fields(cls)}
         values["diag_val"] = tuple(values["diag_val"])
         values["variance_norm"] = message.VarianceNorm.Name(message.variance_norm)
         return cls(**values)

@@ -22,7 +22,7 @@ from .transform import Transformer
 from .upload import Top
 
 _BYTES = np.arange(256, dtype=np.float32)
-_ROUNDED = np.float32(_BYTES >= 128)  # OpenCV rounds where it divides bytes by 255
+_ROUNDED = (_BYTES >= 128).astype(np.float32)  # OpenCV rounds where it divides bytes by 255
 _RCF_LABELS = np.where(_ROUNDED, _ROUNDED, _BYTES * np.float32(1 / 255))
 
 
@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
 class _PixelLabels(ItemFeed[_Line, _Sample]):
     """The map of labels gets its image's crop and mirror."""
 
-    _labels_of_bytes = _BYTES
+    _labels_of_bytes: Array = _BYTES
 
     def __init__(self, spec: Message, reader: Reader) -> None:
         settings = spec.image_data_param

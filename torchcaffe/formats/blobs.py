@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -78,7 +78,7 @@ def decode(message: Message, floats: Array | None = None) -> StoredBlob:
 
 def _as_in_c3d(message: Message, axes: Shape, values: Array) -> StoredBlob | None:
     """C3D v1.0 has a fifth axis under the number of `data`, and its values under that of `diff`."""
-    unknown = UnknownFieldSet(message)
+    unknown: Any = UnknownFieldSet(message)
     last = [f.data for f in unknown if (f.field_number, f.wire_type) == (DATA_NUMBER, _VARINT)]
     shape = (*axes, *last)
     if len(shape) != 5 or min(shape) < 1 or values.size != count(shape):

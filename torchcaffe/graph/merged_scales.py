@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ..errors import WeightsError
-from ..formats import Definition, StoredLayer, StoredWeights
+from ..formats import Definition, StoredBlob, StoredLayer, StoredWeights
 from ..formats.schema import Message
 from ..layers.forks.vendors.nvidia import asks_for_nvidias, in_new_order, is_old_order
 from ..layers.registry import is_users_type
@@ -42,7 +42,7 @@ def with_scales_apart(
                 f"layer {scale.name!r} of {definition.source}; use the prototxt that the weights "
                 "were trained with, or remove the Scale layers"
             )
-        ordered = [blobs[index] for index in sorted(blobs)]
+        ordered = [StoredBlob(blobs[index].data.ravel()) for index in sorted(blobs)]
         parts[stored.name] = [
             StoredLayer(stored.name, dict(enumerate(ordered[:_STATISTICS]))),
             StoredLayer(spell(scale.name), dict(enumerate(ordered[_STATISTICS:]))),

@@ -42,7 +42,8 @@ def normalise(
     from_batch: bool,
 ) -> tuple[Tensor, Trace]:
     """With `from_batch`, `mean` and `variance` must be zeros, and get the batch's, unbiased."""
-    dense, stored = _dense(x, _layout_of(x)), (None, None) if from_batch else (mean, variance)
+    dense = _dense(x, _layout_of(x))
+    stored: tuple[Tensor | None, Tensor | None] = (None, None) if from_batch else (mean, variance)
     is_long = x.numel() > _MOST_SAMPLES_IN_ONE_SUM * x.shape[1]
     if from_batch and is_long and x.is_cpu and dense.stride(1) == 1:
         own_mean, own_variance = _statistics_in_parts(dense, mean, variance)

@@ -17,7 +17,7 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 def is_exporting() -> bool:
     exporting = torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()
-    return exporting or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return exporting or torch.jit.is_tracing()
 
 
 def is_tracing() -> bool:

@@ -67,13 +67,13 @@ class OptimizedModule(NetModule):
         super().__init__(program_of(model), shapes, outputs, source_of(model), None)
         self.laps: list[float] | None = None  # if set, each call adds the time after each step
         self._options: dict[str, Any] = {"compile": compile, "dtype": dtype}
-        self._options["cuda_graphs"] = cuda_graphs
+        self._options |= {} if cuda_graphs else {"cuda_graphs": False}
         self.model = model.eval().requires_grad_(False)
         self.training = False
         vars(self).update(_hooks_of(model))
         self._rewrite(**self._options)
 
-    def _rewrite(self, compile: bool, dtype: torch.dtype | None, cuda_graphs: bool) -> None:
+    def _rewrite(self, compile: bool, dtype: torch.dtype | None, cuda_graphs: bool = True) -> None:
         model = self.model
         tensors = (*model.parameters(), *model.buffers(), torch.empty(0, device="cpu"))
         self._like = like = tensors[0].new_empty(0)

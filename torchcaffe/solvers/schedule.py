@@ -111,7 +111,7 @@ class LRPolicy(LRScheduler):
             return [self.rate(0) * group.get("lr_mult", 1) for group in self.optimizer.param_groups]
         factor = self.factor()
         return [
-            self._floored(base * factor, group.get("lr_mult", 1))
+            self._floored(float(base) * factor, group.get("lr_mult", 1))
             for base, group in zip(self.base_lrs, self.optimizer.param_groups, strict=True)
         ]
 

@@ -48,11 +48,11 @@ def gradients(case, model, wrap=lambda model: model, **options):
 def test_both_drivers_give_the_loops_result(name, device):
     case = CASES[name]
     net, model = (case.build(kind, device=device) for kind in (torchcaffe.Net, torchcaffe.load))
-    model = pickle.loads(pickle.dumps(model))
+    twin = pickle.loads(pickle.dumps(model))  # as a forward may change a layer's blobs
     given = tensors(case, dtype=torch.float32, device=device)
     with torch.no_grad():
         results = [net.forward(case.inputs), as_dict(model, model(**given))]
-    results.append(as_dict(model, model(**given)))
+    results.append(as_dict(twin, twin(**given)))
     for top, want in case.expected().items():
         for result in results:
             assert_close(result[top], want, top)

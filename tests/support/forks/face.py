@@ -417,6 +417,7 @@ CASES["nearest_accuracy"] = Case(
     [DISTANCES.round(), LABELS],
     lambda d, labels: (np.argsort(d, 1, "stable")[:, :2] == labels[:, None]).sum() / 6,
     discrete=(0, 1),
+    forces_backward=False,  # which Caffe's Accuracy refuses
     true_gradient=False,
 )
 CASES["class_weights"] = Case(

@@ -28,7 +28,7 @@ class _OverSoftmax(NormalisedLoss):
     """Takes raw scores. An optional second top has the probabilities."""
 
     top_count = (1, 2)
-    constant_tops = (1,)
+    constant_tops: tuple[int, ...] = (1,)
 
     def _read(self, spec: Message, axis: int) -> None:
         self.axis = axis

@@ -57,7 +57,7 @@ class ContrastiveLoss(_Distance):
     """Pulls similar pairs together and pushes the others out to `margin`; `legacy_version`."""
 
     bottom_count = (3, 3)
-    unforced_bottoms = (2,)
+    unforced_bottoms: tuple[int, ...] = (2,)
 
     def __init__(self, spec: Message) -> None:
         self.margin: float = spec.contrastive_loss_param.margin

@@ -7,7 +7,7 @@ from torch import Tensor
 from ....core.shapes import Shape
 from ....formats.schema import Message
 from ...context import Context
-from ...forms import Form, Part
+from ...forms import Form
 from ...registry import fork_layer
 from ...stock.inner_product import Embed
 from ..choices import StoredBlobs, fork_clue, fork_option
@@ -60,7 +60,7 @@ class BottomUpEmbed(Embed):
 
     def as_torch(self, bottoms: Sequence[Shape], weight: Tensor, *bias: Tensor) -> Form:
         form = super().as_torch(bottoms, weight, *bias)
-        parts: list[Part] = list(form) if isinstance(form, Sequence) else [form]
+        parts: list[Form] = list(form) if isinstance(form, Sequence) else [form]
         return [lambda x: x.squeeze(-1), *parts] if _ends_in_one(bottoms[0]) else parts
 
 

@@ -16,7 +16,7 @@ class ChoosesBoxes(Layer):
 
     shapes_depend_on_values = True
     allows_in_place = False
-    constant_tops = (0, 1)
+    constant_tops: tuple[int, ...] = (0, 1)
 
     def choose(self, /, *bottoms: Any, **unused: Any) -> Tops:
         """Compute the tops, from bottoms that are at least float32."""

@@ -32,7 +32,8 @@ class FocalLoss(SoftmaxWithLoss):
                 "alpha·(1 - p)^gamma, or 'focal_offset', for happynear's (alpha - p)^gamma"
             )
         self.alpha: float = (0.25 if is_weight else 1.0) if alpha is None else alpha
-        self._weight, self._offset = (self.alpha, 1.0) if is_weight else (1.0, self.alpha)
+        self._weight = self.alpha if is_weight else 1.0
+        self._offset = 1.0 if is_weight else self.alpha
         if not (self.gamma >= 0 and self.alpha > 0):
             raise DefinitionError("gamma must be 0 or more, and alpha above 0")
 

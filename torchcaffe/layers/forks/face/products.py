@@ -148,7 +148,7 @@ class InnerDistance(AgainstRows):
     """NormFace's. The squared or the L1 distance to each row of a weight, or of a second bottom."""
 
     bottom_count = (1, 3)
-    unforced_bottoms = (2,)
+    unforced_bottoms: tuple[int, ...] = (2,)
 
     def __init__(self, spec: Message) -> None:
         settings = spec.inner_distance_param

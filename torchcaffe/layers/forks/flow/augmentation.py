@@ -117,7 +117,7 @@ class DataAugmentation(NoBackward):
             mean = learned[1 if self.mean_per_pixel else 2]
         else:
             return None  # it is still learning its mean
-        return holding(plain.CropAndCentre(crop, tuple(mean.shape)), mean=mean)
+        return holding(plain.CropAndCentre((crop[0], crop[1]), tuple(mean.shape)), mean=mean)
 
     def from_torch(self, module: nn.Module) -> Sequence[Tensor]:
         if not self.recompute_mean:

@@ -25,7 +25,8 @@ class Lstm(Layer):
     bottom_count = (1, 2)
     allows_in_place = False
     reads_inputs = unrolls_axis_0 = True
-    refused_bottoms = unforced_bottoms = (1,)
+    refused_bottoms: tuple[int, ...] = (1,)
+    unforced_bottoms: tuple[int, ...] = (1,)
 
     def __init__(self, spec: Message) -> None:
         settings = spec.lstm_param

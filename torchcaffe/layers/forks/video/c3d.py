@@ -114,7 +114,8 @@ class Pooling3D(WindowPooling):
         axes = zip(self.kernel_shape, self.stride, y.shape[2:], strict=True)
         taps = [[slice(tap, tap + (n - 1) * s + 1, s) for tap in range(k)] for k, s, n in axes]
         for tap in product(*taps):
-            diff[(..., *tap)] += g * (x[(..., *tap)] == y)
+            cells: tuple[slice, ...] = (slice(None), slice(None), *tap)
+            diff[cells] += g * (x[cells] == y)
         return F.pad(diff, [-margin for margin in self._margins()])
 
     as_torch = WindowPooling.as_torch

@@ -21,7 +21,7 @@ class _Accuracy(AnchorHead, ChoosesBoxes):
 
     def reshape(self, *bottoms: Shape) -> list[Shape]:
         self._check(*bottoms)
-        return [(1, 1, 1, 2), (1, 1, 1, 1)][: self._tops]
+        return [(1, 1, 1, values) for values in (2, 1)[: self._tops]]
 
     def choose(self, *bottoms: Tensor) -> Tops:
         cells = self._cells(*bottoms)

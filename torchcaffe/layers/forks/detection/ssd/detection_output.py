@@ -27,7 +27,8 @@ class DetectionOutput(Layer):
     """
 
     bottom_count = (3, 5)
-    refused_bottoms = unforced_bottoms = (0, 1, 2, 3, 4)
+    refused_bottoms: tuple[int, ...] = (0, 1, 2, 3, 4)
+    unforced_bottoms = refused_bottoms
     constant_tops = (0,)
     shapes_depend_on_values = True
     allows_in_place = False

@@ -47,8 +47,10 @@ class Priors:
 def _laid_out(
     priors: Priors, cells: Shape, picture: Shape, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    shaped = (torch.empty(0, 0, *sides, dtype=dtype, device=device) for sides in (cells, picture))
-    boxes: Tensor = plain.prior_boxes(*shaped, *priors.arguments())
+    features, image = (
+        torch.empty(0, 0, *sides, dtype=dtype, device=device) for sides in (cells, picture)
+    )
+    boxes: Tensor = plain.prior_boxes(features, image, *priors.arguments())
     return boxes
 
 

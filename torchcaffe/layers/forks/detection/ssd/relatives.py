@@ -92,7 +92,8 @@ def _heads(net: Message) -> Iterator[tuple[Message, float | None]]:
     # For each blob, what it is joined from: each a layer and its top.
     parts: dict[str, list[tuple[Message, str]]] = defaultdict(list)
 
-    def per_cell(head: Message, top: str, box: Message) -> float:
+    def per_cell(part: tuple[Message, str], box: Message) -> float:
+        head, top = part
         if head.convolution_param.num_output:
             return float(head.convolution_param.num_output)
         if (
@@ -111,8 +112,8 @@ def _heads(net: Message) -> Iterator[tuple[Message, float | None]]:
             for loc, conf, (box, _) in zip(
                 *(parts[name] for name in layer.bottom[:3]), strict=False
             ):
-                room = per_cell(*loc, box) / 4
-                yield box, room if room and room * classes == per_cell(*conf, box) else None
+                room = per_cell(loc, box) / 4
+                yield box, room if room and room * classes == per_cell(conf, box) else None
         declared = [tuple(shape.dim) for shape in layer.input_param.shape]
         shapes.update(zip(layer.top, declared * len(layer.top), strict=False))
         joins = layer.type == "Concat" or (

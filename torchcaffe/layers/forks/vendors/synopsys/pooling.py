@@ -180,7 +180,7 @@ class UnevenPooling(Layer):
         if pad := self._torchs_pad():
             return nn.AvgPool2d(pair(kernel), pair(stride), pair(pad), count_include_pad=False)
         if self._has_mask:
-            return self._reach and MaxPoolWithMask(kernel, stride, _four(self._reach))
+            return MaxPoolWithMask(kernel, stride, _four(self._reach)) if self._reach else None
         if self.pool == "MAX":
             return [self._pad(self._reach, -pool.FLT_MAX), nn.MaxPool2d(pair(kernel), pair(stride))]
         if self.pool == _INNER:

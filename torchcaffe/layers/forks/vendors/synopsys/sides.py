@@ -1,5 +1,7 @@
 """Padding that is given side by side, or left to TensorFlow's "SAME" rule."""
 
+from collections.abc import Sequence
+
 from .....errors import DefinitionError
 from .....formats.schema import Message
 
@@ -27,6 +29,6 @@ def take_margins(settings: Message) -> Margins | None:
     return None if is_same else margins
 
 
-def undone(margins: Margins | list[int]) -> list[int]:
+def undone(margins: Sequence[int]) -> list[int]:
     """The margins that cut those off again."""
     return [-margin for margin in margins]
