@@ -7,6 +7,7 @@ _OPENPOSE = "OpenPose's databases and its drawing of maps are not here"
 
 REFUSALS = {
     "CustomData": "FlowNet's databases are not read",
+    "DenseCRF": "remove it to get the net's own scores, and run a dense CRF on those",
     "DenseImageData": _TRAINING,
     "CPMData": _OPENPOSE,
     "OPData": _OPENPOSE,
