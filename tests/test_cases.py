@@ -19,7 +19,7 @@ from .support.recording import (
     assert_close,
     in_channels_last,
 )
-from .support.reference import SHARED, needs_shared
+from .support.reference import SHARED, needs_shared, sampled
 
 # Caffe's need-backward rules decide these gradients, where the module has autograd's.
 NEED_BACKWARD_CASES = {"net/frozen_and_side_branch"}
@@ -54,7 +54,7 @@ def test_every_kernel_and_layout(name, kernels):
         case.replay_module(wrap=in_channels_last)
 
 
-@pytest.mark.parametrize("name", sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES))
+@pytest.mark.parametrize("name", sampled(sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES), 3))
 @pytest.mark.slow
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()

@@ -28,7 +28,7 @@ from .support.reference import (
 pytestmark = [needs_shared, pytest.mark.slow]
 
 SLOWEST = ["fcn8s/deploy", "goturn/tracker", "lrcn/deploy_lstm", "resnet/ResNet-152-deploy"]
-SLOWEST += ["vgg16/vgg-16", "waifu2x/cunet"]
+SLOWEST += ["vgg16/vgg-16", "waifu2x/cunet", "alexnet/deploy", "caffenet/deploy"]
 AS_IN_BVLC = {"strict": True, "fork_options": "bvlc_crop"}  # HED's Crop is ambiguous
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]

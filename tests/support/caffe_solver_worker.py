@@ -7,12 +7,14 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 os.environ["GLOG_minloglevel"] = "2"  # noqa: SIM112
+sys.modules["caffe.io"] = ModuleType("caffe.io")  # unused, and two thirds of the start-up time
 
-import caffe
+import caffe  # noqa: E402
 
 
 def train(job):

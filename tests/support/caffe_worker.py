@@ -8,12 +8,14 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
 os.environ["GLOG_minloglevel"] = "2"  # noqa: SIM112
+sys.modules["caffe.io"] = ModuleType("caffe.io")  # unused, and two thirds of the start-up time
 
-import caffe
+import caffe  # noqa: E402
 
 MOST_DRAWS = 1_000_003  # a larger blob repeats them. It is prime, so that no two rows are alike
 

@@ -109,6 +109,10 @@ def skip_unless_full(name, *slow):
         pytest.skip("slow; set TORCHCAFFE_FULL=1")
 
 
+def sampled(items, every):
+    return list(items)[:: 1 if FULL else every]
+
+
 def draw_inputs(row):
     rng, shapes = np.random.default_rng(0), listed_shapes(row)
     if len(shapes) == 1 and not FULL:
