@@ -57,6 +57,14 @@ def kernels(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def compiler(monkeypatch):
+    """`optimize(compile=True)` compiles even the least work."""
+    if not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr("torchcaffe.runtime.passes.compiled.LEAST_VALUES", 0)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -63,6 +63,12 @@ def test_compiles_as_one_graph(name):
     )
 
 
+@pytest.mark.parametrize("name", sampled(CASE_NAMES, 40))
+@pytest.mark.slow
+def test_the_optimized_copy_compiles(name, compiler):
+    Recording.of_case(name).replay_optimized(compile=True)
+
+
 @pytest.mark.parametrize("name", STATIC_CASES)
 @pytest.mark.slow
 def test_exports(name):

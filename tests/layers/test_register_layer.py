@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -8,6 +6,7 @@ import torchcaffe
 from torchcaffe import Filler, Layer, Param, register_layer
 from torchcaffe.layers import registry
 
+from ..runtime.support import graph_counts
 from ..support.nets import FORCE, define, fc, inputs, layer, write
 from ..support.reference import needs_caffe, record
 
@@ -189,14 +188,13 @@ def test_it_is_folded_like_ours():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_it_compiles_like_ours_or_says_why_not():
+def test_it_compiles_like_ours_or_says_why_not(compiler):
     register_layer("Mine")(ByNumpy)
     parts = [inputs(x=(2,)), GAIN, layer("TanH", "y", "t"), layer("Mine", "t", "z")]
     fast, x = torchcaffe.optimize(torchcaffe.load(define(*parts)), compile=True), torch.randn(2)
-    with pytest.warns(torchcaffe.CaffeWarning, match="compilation ends at layer 'z'"):
+    with pytest.warns(torchcaffe.CaffeWarning, match="'z'.* runs uncompiled"):
         torch.testing.assert_close(fast(x), 2 * (6 * x).tanh() + 1)
-    assert (fast._compiler.length, len(fast._compiler.graphs)) == (2, 1)
+    assert graph_counts(fast) == [1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import torch
 
 import torchcaffe
 from torchcaffe.module.model import selection_of
+from torchcaffe.runtime.passes.compiled import Compiled
 
 from ..support.nets import define, layer
 from ..support.recording import as_dict, relative_error
@@ -49,3 +50,8 @@ def assert_alike(fast, model, *sizes, tolerance=1e-4, device="cpu"):
             assert y.is_contiguous() and y.dtype == torch.float32 and not y.requires_grad
             assert relative_error(y, want[name].numpy(force=True)) <= tolerance
         assert all(torch.equal(x, kept.cpu()) for x, kept in zip(inputs, given, strict=True))
+
+
+def graph_counts(fast):
+    """How many graphs each compiled step holds."""
+    return [len(step.layer.graphs) for step in fast.steps if isinstance(step.layer, Compiled)]

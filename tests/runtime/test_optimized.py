@@ -3,17 +3,18 @@
 import copy
 import itertools
 import pickle
-import shutil
 
 import pytest
 import torch
 
 import torchcaffe
 from torchcaffe import ShapeError, UsageError
+from torchcaffe.layers.context import Leeway
+from torchcaffe.runtime.conditions import PLAIN
 
 from ..support.nets import conv, fc, inputs, layer
 from ..support.ssd_nets import small_ssd
-from .support import assert_alike, drawn, kinds, norm, relu
+from .support import assert_alike, drawn, graph_counts, kinds, norm, relu
 
 SAME = "num_output: 4 kernel_size: 3 pad: 1"
 POOL = layer("Pooling", "sum", "pool", "pooling_param { kernel_size: 3 stride: 2 }")
@@ -132,7 +133,7 @@ def test_what_it_cannot_do_is_refused():
         torchcaffe.optimize(model, dtype=torch.int8)
 
 
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+needs_compiler = pytest.mark.usefixtures("compiler")
 
 
 @needs_compiler
@@ -141,7 +142,7 @@ def test_a_compiled_detector_runs_its_nms_outside_the_graph():
     model, x = drawn(small_ssd()), torch.randn(1, 3, 24, 32) / 10
     fast = torchcaffe.optimize(model, compile=True)
     torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
-    assert len(fast._compiler.graphs) == 1
+    assert set(graph_counts(fast)) == {1} and "DetectionOutput" in kinds(fast)
     with pytest.raises(ShapeError, match="channels"):
         fast(x[:, :2])
 
@@ -150,12 +151,11 @@ def test_a_compiled_detector_runs_its_nms_outside_the_graph():
 @pytest.mark.parametrize("kernels", ["onednn"], indirect=True)
 @pytest.mark.slow
 def test_it_compiles_once_for_a_size(kernels, device, monkeypatch):
-    monkeypatch.setattr("torchcaffe.runtime.compiled.MOST_SIZES", 1)
+    monkeypatch.setattr("torchcaffe.runtime.passes.compiled.MOST_SIZES", 1)
     model = drawn(*BLOCK, fc("pool", "z", 8), relu("z"), device=device)
     fast = torchcaffe.optimize(model, compile=True)
     assert_alike(fast, model, (3, 8, 8), device=device)
-    assert len(fast._compiler.graphs) == 1
-    assert not torch._inductor.config.freezing
+    assert set(graph_counts(fast)) == {1}
     x = torch.randn(2, 4, 8, 8, device=device)
     first = fast(x)
     assert not torch.equal(fast(x + 1), first)
@@ -173,3 +173,38 @@ def test_compiling_hides_no_nan_that_a_layer_makes():
     got = fast(x)
     assert got[0, :, :2, :2].isnan().all()  # every window that holds log(-1)
     torch.testing.assert_close(got, model(x), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_a_net_that_was_compiled_before_comes_from_the_cache():
+    from torch._dynamo.utils import counters
+
+    x = torch.randn(2, 4, 8, 8)
+    for _ in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        model = drawn(*BLOCK)  # with other weights each time
+        fast = torchcaffe.optimize(model, compile=True)
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert counters["inductor"]["fxgraph_cache_hit"] == len(graph_counts(fast)) > 0
+    assert not counters["inductor"]["fxgraph_cache_miss"]
+
+
+def test_lrn_takes_large_pictures_one_by_one():
+    lrn = layer("LRN", "x", "y", "lrn_param { local_size: 5 alpha: 2 beta: 0.75 }")
+    x = torch.randn(3, 32, 64, 64)
+    want = torch.nn.functional.local_response_norm(x, 5, 2, 0.75)
+    fast = torchcaffe.optimize(drawn(inputs(x=tuple(x.shape)), lrn))
+    for given in (x, x.contiguous(memory_format=torch.channels_last)):
+        torch.testing.assert_close(fast(given), want)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_a_compiled_step_keeps_pictures_in_channels_last():
+    model = drawn(inputs(x=(2, 4, 8, 8)), layer("LRN", "x", "y"))
+    (step,) = torchcaffe.optimize(model, compile=True).steps
+    x = torch.randn(2, 4, 8, 8).contiguous(memory_format=torch.channels_last)
+    (y,), _ = step.run([x], PLAIN, Leeway(), None)
+    assert step.layer.graphs and y.stride() == x.stride()

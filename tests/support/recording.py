@@ -131,11 +131,11 @@ class Recording:
         for name, value in self.arrays["data"].items():
             self.check(as_dict(model, results)[name], value, f"stock form's {name}")
 
-    def replay_optimized(self, device="cpu"):
+    def replay_optimized(self, device="cpu", **options):
         """In TRAIN, Caffe's results are not those of eval mode, so the module stands in."""
         model = self.module(device=device)
         inputs, want = self.inputs(model, device=device), self.arrays["data"]
-        results = as_dict(model, torchcaffe.optimize(model)(*inputs))
+        results = as_dict(model, torchcaffe.optimize(model, **options)(*inputs))
         if self.phase == 0:
             want = {
                 n: y.numpy(force=True) for n, y in as_dict(model, model.eval()(*inputs)).items()

@@ -1,4 +1,4 @@
-"""torch.compile for a function whose weights and settings never change."""
+"""torch.compile for a function whose settings never change."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -15,25 +15,17 @@ class Untraceable(Exception):
     """The function does not trace as one graph."""
 
 
-def compile_frozen(
-    function: Any, arguments: tuple[Any, ...], device: torch.device, cuda_graphs: bool
-) -> Callable[..., Any]:
+def compile_once(function: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
     """Compile it by running it once. The caller answers for later arguments being like these."""
     from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
-    from torch._inductor import config
 
     # Guards would check every layer's settings on each call. To drop them is sound for a whole
     # graph, from a code object that nothing else runs.
     own = FunctionType(function.__code__.replace(), function.__globals__)
-    options: dict[str, Any] = {
-        "freezing": True,
-        **({"triton.cudagraphs": cuda_graphs} if device.type == "cuda" else {"cpp_wrapper": True}),
-        "guard_filter_fn": lambda guards: [False] * len(guards),
-    }
+    options: dict[str, Any] = {"guard_filter_fn": lambda guards: [False] * len(guards)}
     compiled = torch.compile(own, fullgraph=True, dynamic=False, options=options)
     try:
-        with config.patch(freezing=True):  # the tracer reads it before any option applies
-            compiled(*arguments)
+        compiled(*arguments)
     except BackendCompilerFailed as error:
         raise CompilerMissing(str(error)) from error
     except TorchDynamoException as error:

@@ -7,10 +7,6 @@ SMALL = 1e10  # what a measured value is known not to pass
 SAFE = 1e30  # sums of such values stay well below float32's largest
 
 
-def size_of(x: Tensor) -> Tensor:
-    """At least the size of its largest value, and NaN if it holds one."""
-    return torch.linalg.vector_norm(x)
-
-
 def is_small(x: Tensor) -> bool:
-    return size_of(x).item() <= SMALL
+    """The norm is at least the size of its largest value, and NaN if it holds one."""
+    return torch.linalg.vector_norm(x).item() <= SMALL

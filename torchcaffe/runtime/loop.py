@@ -12,7 +12,7 @@ from ..layers.context import Leeway
 from ..layers.helpers import as_tuple, copied
 from ..layers.normalising import Tally
 from .conditions import PLAIN, Conditions
-from .gauges import is_small, size_of
+from .gauges import is_small
 from .normalising import run_natively
 from .overwrites import deliver, flaw_of
 from .program import Program, Step
@@ -33,7 +33,9 @@ class Trail(NamedTuple):
 class Runner:
     """Runs one program. Threads may share it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_layout: bool = False) -> None:
+        """With `keeps_layout`, the outputs are left as the steps made them, for further steps."""
+        self._keeps_layout = keeps_layout
         self.program = program = program.renumbered()
         self._freed = program.last_uses()
         self._sole_readers = _sole_readers(program)
@@ -41,7 +43,7 @@ class Runner:
         self._no_trail = self._trail = Trail(None, [None] * len(program.steps), frozenset())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.program,)
+        return Runner, (self.program, self._keeps_layout)
 
     def forget(self) -> None:
         self._trail = self._no_trail
@@ -58,13 +60,8 @@ class Runner:
         conditions: Conditions,
         trail: Trail | None = None,
         laps: list[float] | None = None,
-        sizes: list[Tensor] | None = None,
     ) -> list[Tensor]:
-        """The outputs, each contiguous and in memory of its own.
-
-        `laps` gets the time after each step. Compiled code cannot act on what it measures, so it
-        trusts every step that it may, and adds the measures to `sizes`.
-        """
+        """The outputs, each contiguous and in memory of its own. `laps` gets each step's end."""
         values: list[Any] = [*inputs, *self._blanks]
         if trail is None:
             trail = (conditions is PLAIN and self.trail_for(inputs)) or self._no_trail
@@ -75,11 +72,9 @@ class Runner:
                 if walk is not None or repeat is None or not repeat(children, values):
                     if walk is None:
                         is_first = step is self.program.steps[0]
-                        owned, readers = (
-                            set(trail.owned if repeat is None else ()),
-                            self._sole_readers,
-                        )
-                        walk = _Walk(children, values, conditions, owned, sizes, is_first, readers)
+                        owned = set(trail.owned if repeat is None else ())
+                        readers = self._sole_readers
+                        walk = _Walk(children, values, conditions, owned, is_first, readers)
                     walk.take(step, freed)
                 if laps is not None:
                     laps.append(perf_counter())
@@ -88,13 +83,25 @@ class Runner:
                 walk.settle()
 
         if walk is None:
-            return _handed_over(values, self.program.outputs, trail.owned, conditions)
+            return self._handed_over(values, trail.owned, conditions)
         if conditions is PLAIN:
             self._remember(_signature(inputs), walk)
-        outputs = _handed_over(values, self.program.outputs, walk.owned, conditions)
+        outputs = self._handed_over(values, walk.owned, conditions)
         if walk.probes:
             return deliver(outputs, walk.probes, [values[value] for value in walk.probed])
         return outputs
+
+    def _handed_over(
+        self, values: list[Any], owned: Container[int], conditions: Conditions
+    ) -> list[Tensor]:
+        outputs = self.program.outputs
+        if conditions.exporting or self._keeps_layout:
+            return [values[value] for value in outputs]
+        results = []
+        for index, value in enumerate(outputs):
+            is_own = value in owned and outputs.index(value) == index
+            results.append(values[value].contiguous() if is_own else copied(values[value]))
+        return results
 
     def _remember(self, signature: object, walk: "_Walk") -> None:
         if walk.is_whole:
@@ -114,7 +121,6 @@ class _Walk:
         values: list[Any],
         conditions: Conditions,
         owned: set[int],
-        sizes: list[Tensor] | None,
         is_whole: bool,
         sole_readers: Mapping[int, Step],
     ) -> None:
@@ -122,7 +128,7 @@ class _Walk:
         self._unsaved: set[int] = set()  # the owned values that no backward will read
         self._done: set[Step | None] = set()  # the Scales that ran with their BatchNorms
         self._children, self._values, self._conditions = children, values, conditions
-        self._sizes, self._all_small = sizes, True
+        self._all_small = True
         self.is_whole = is_whole
         self.owned = owned  # the values in memory that nothing else has seen or views
         self.probes: list[Tensor] = []
@@ -138,7 +144,7 @@ class _Walk:
             bottoms = [x.detach() if i in step.stopped else x for i, x in enumerate(bottoms)]
             flaw = None if step.overwrite is None else flaw_of(step.overwrite, self._children)
         for value in step.gauged:
-            self._gauge(values[value])
+            self._all_small = self._all_small and conditions.is_eager and is_small(values[value])
 
         module = self._children[step.key] if step.unit is None else step.unit
         repeat, is_new = None, False
@@ -222,12 +228,6 @@ class _Walk:
             if value in freed and value in self.owned and step.bottoms.count(value) == 1
         )
 
-    def _gauge(self, x: Tensor) -> None:
-        if self._sizes is not None:
-            self._sizes.append(size_of(x))
-        elif self._all_small:
-            self._all_small = not self._conditions.tracing and is_small(x)
-
 
 def _sole_readers(program: Program) -> dict[int, Step]:
     """Of the values that no backward reads late, either."""
@@ -247,15 +247,3 @@ def _needs_no_bottoms(layer: Layer) -> bool:
 
 def _signature(inputs: Sequence[Any]) -> object:
     return [(x.shape, x.dtype, x.device) if type(x) is Tensor else object() for x in inputs]
-
-
-def _handed_over(
-    values: list[Any], outputs: Sequence[int], owned: Container[int], conditions: Conditions
-) -> list[Tensor]:
-    if conditions.exporting:
-        return [values[value] for value in outputs]
-    results = []
-    for index, value in enumerate(outputs):
-        is_own = value in owned and outputs.index(value) == index
-        results.append(values[value].contiguous() if is_own else copied(values[value]))
-    return results

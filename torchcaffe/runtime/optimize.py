@@ -14,7 +14,6 @@ from ..core.precision import NARROW_TYPES, without_autocast
 from ..errors import UsageError
 from ..kernels.cuda_graph import RECORDERS
 from ..kernels.modes import below_autograd
-from .compiled import Compiler
 from .conditions import PLAIN, Conditions, conditions_for
 from .loop import Trail
 from .net_module import NetModule, program_of, set_program, source_of
@@ -32,9 +31,9 @@ def optimize(
 ) -> "OptimizedModule":
     """A faster copy of a loaded model, for inference. It computes as in eval mode.
 
-    `compile` also runs it through torch.compile, once for each input size. `dtype=torch.bfloat16`
-    runs convolutions and inner products in that type. On a GPU, calls of one size are replayed as a
-    CUDA graph, unless `cuda_graphs` is off.
+    `dtype=torch.bfloat16` runs convolutions and inner products in that type. `compile` runs the
+    layers between them through torch.compile, once for each input size. On a GPU, calls of one size
+    are replayed as a CUDA graph, unless `cuda_graphs` is off.
     """
     if not isinstance(model, NetModule) or isinstance(model, OptimizedModule):
         raise UsageError(f"optimize takes what torchcaffe.load gives, not {type(model).__name__}")
@@ -48,7 +47,7 @@ optimize.__module__ = "torchcaffe"  # where pickles find it
 # What an unpickled copy gets again from its model. Hooks and the user's attributes are kept.
 _DERIVED = (
     *("_modules", "_runner", "_sizes", "_source", "_options", "_like", "_narrow", "_children"),
-    *("_compiler", "_replayer", "_is_stale", "_has_users_code", "step_names", "laps"),
+    *("_replayer", "_is_stale", "_needs_autograd_keys", "step_names", "laps"),
 )
 
 
@@ -87,16 +86,15 @@ class OptimizedModule(NetModule):
             for child in [children[step.key]]
         ]
         with torch.inference_mode(False), torch.no_grad(), without_autocast(like.device):
-            program = rewritten(program_of(model).with_steps(steps), like, self._narrow)
+            program = rewritten(program_of(model).with_steps(steps), like, self._narrow, compile)
         set_program(self, program)
         self.steps = nn.ModuleList(
             children[step.key] if step.unit is None else step.unit for step in program.steps
         )
         self.step_names = [getattr(children[step.key], "name", step.key) for step in program.steps]
-        self._compiler = Compiler(program, self._source, like, cuda_graphs) if compile else None
-        replays = cuda_graphs and not compile and like.device.type in RECORDERS
+        replays = cuda_graphs and like.device.type in RECORDERS
         self._replayer = Replayer(program, self._source, like.device) if replays else None
-        self._has_users_code = not all(
+        self._needs_autograd_keys = compile or not all(
             step.unit is not None and step.unit.layer.comes_from != "user" for step in steps
         )
         self._is_stale = False
@@ -109,8 +107,8 @@ class OptimizedModule(NetModule):
     ) -> list[Tensor]:
         if self._is_stale:
             self._rewrite(**self._options)
-        if conditions is PLAIN and self._narrow is None and self._compiler is None:
-            with nullcontext() if self._has_users_code else below_autograd():
+        if conditions is PLAIN and self._narrow is None:
+            with nullcontext() if self._needs_autograd_keys else below_autograd():
                 return self._run_steps(inputs, PLAIN, trail)
         if conditions.exporting:
             raise UsageError(f"{self._source}: export the loaded model, not its optimized copy")
@@ -122,11 +120,7 @@ class OptimizedModule(NetModule):
             conditions = conditions_for(inputs)
             if self._narrow is not None:
                 conditions = conditions._replace(narrow=self._narrow)
-            outputs = None
-            if self._compiler is not None and conditions.tuned:
-                outputs = self._compiler.run(self._children, inputs, conditions)
-            if outputs is None:
-                outputs = self._run_steps(inputs, conditions, None)
+            outputs = self._run_steps(inputs, conditions, None)
         return [y.to(like.dtype) if y.dtype in NARROW_TYPES else y for y in outputs]
 
     def _run_steps(

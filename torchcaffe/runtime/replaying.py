@@ -11,9 +11,9 @@ from ..core.precision import is_tf32_allowed
 from ..errors import warn
 from ..kernels import modes
 from ..kernels.cuda_graph import RECORDERS, WORTHWHILE, Work
-from .compiled import is_traceable, is_users
 from .conditions import Conditions
 from .loop import Children, Runner
+from .passes.compiled import is_traceable, is_users
 from .program import Program, Step
 
 _WARM_UP = 2  # eager calls alike, before a capture

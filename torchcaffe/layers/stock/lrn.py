@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,6 +17,8 @@ from ..context import Context
 from ..forms import Form
 from ..plain.norms import WithinChannelNorm
 from ..registry import stock_layer
+
+_LARGE_ITEM = 2**17
 
 
 @stock_layer("LRN")
@@ -54,10 +57,22 @@ class LRN(Layer):
         return (factor * g).addcmul(x, spread, value=-2 * self.beta * self._weight())
 
     def kernel(self, ctx: Context, x: Tensor) -> Kernel:
-        return self._with_fewer_copies
+        outgrows_cache = x.is_cpu and len(x) > 1 and x[0].numel() >= _LARGE_ITEM
+        return (
+            self._item_by_item if outgrows_cache and not ctx.needs[0] else self._with_fewer_copies
+        )
+
+    def _item_by_item(self, ctx: Context, x: Tensor) -> Tensor:
+        y = torch.empty_like(x)
+        for item, place in zip(x.split(1), y.split(1), strict=True):
+            torch.mul(inverse_power(self._base(item), self.beta), item, out=place)
+        return y
+
+    def _base(self, x: Tensor) -> Tensor:
+        return self._window_sum(x * x).mul_(self._weight()).add_(self.k)
 
     def _with_fewer_copies(self, ctx: Context, x: Tensor) -> Tensor:
-        base = self._window_sum(x * x).mul_(self._weight()).add_(self.k)
+        base = self._base(x)
         ctx.save(base)
         return inverse_power(base, self.beta).mul_(x)
 

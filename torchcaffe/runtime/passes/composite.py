@@ -19,15 +19,16 @@ class Composite(Layer):
     """Its shapes, its errors and its plain forward are those of its parts."""
 
     takes_any_layout = True
+    keeps_layout = False  # as in a Runner
 
-    def __init__(self, parts: Sequence[Step]) -> None:
-        self.program = Program.of_steps(parts, parts[-1].tops)
+    def __init__(self, parts: Sequence[Step], outputs: Sequence[int] = ()) -> None:
+        self.program = Program.of_steps(parts, outputs or parts[-1].tops)
         self.units = [part.unit for part in parts if part.unit is not None]
 
     def as_step(self, tensors: Mapping[str, Tensor], bottoms: tuple[int, ...] = ()) -> Step:
         """The step that takes the place of its parts. `bottoms` may name a value twice."""
         self.program = replace(self.program, inputs=bottoms or self.program.inputs)
-        self.runner = Runner(self.program)
+        self.runner = Runner(self.program, self.keeps_layout)
         program, kinds = self.program, [unit.site.type for unit in self.units]
         params = [Param(name, tuple(x.shape)) for name, x in tensors.items()]
         counts = len(program.inputs), len(program.outputs)
@@ -47,7 +48,7 @@ class Composite(Layer):
         return self.runner.run({}, bottoms, conditions_for(bottoms))
 
     def largest_on_the_way(self, largest: float) -> float:
-        """`Layer.top_bound`, for parts that form a chain."""
+        """`Layer.top_bound`, as if the parts formed a chain."""
         for unit in self.units:
             after = unit.top_bound(largest)
             largest = largest if after < largest else after  # so that NaN wins

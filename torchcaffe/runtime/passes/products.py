@@ -48,9 +48,6 @@ class FusedProduct(Composite):
         weight = folded(self._form, weight, *factor)
         if self._form.sliding is not None:
             y = convolution.convolve(x, weight, bias, self._form.sliding)
-        elif torch.compiler.is_compiling() and self._suits_onednn(ctx, x, weight):
-            # The compiler packs convolutions itself, but would give this product to MKL.
-            return onednn.fused_linear(x.flatten(1), weight, bias, self._ending)
         else:
             y = F.linear(x.flatten(1), weight, bias)
         return self._finished(ctx, y, *others)
