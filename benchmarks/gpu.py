@@ -25,7 +25,7 @@ from torchcaffe.core.precision import exact
 from torchcaffe.formats import parse_definition, schema
 
 from .architectures import SIDES, definition, googlenet, resnet_50, squeezenet_1_1
-from .peer import in_torch_nn, training_step
+from .peer import LEARNING_RATE, in_torch_nn, training_step
 
 WARM_UP = 5  # steps, within which Solver captures and checks its graph
 TURNS, TURN_SECONDS = 7, 0.2
@@ -126,7 +126,11 @@ def report(title, ours, theirs, ratio, target):
 def solver_of(net, model, data, label, precision):
     """With the settings of `training_step`, and the model's weights."""
     message = schema.text().SolverParameter(
-        net_param=net.message, lr_policy="fixed", base_lr=1e-4, momentum=0.9, weight_decay=5e-4
+        net_param=net.message,
+        lr_policy="fixed",
+        base_lr=LEARNING_RATE,
+        momentum=0.9,
+        weight_decay=5e-4,
     )
     solver = torchcaffe.Solver(
         message, device=data.device, precision=precision, input_shapes=model.input_shapes

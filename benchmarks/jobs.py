@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from benchmarks.peer import LEARNING_RATE
 from tests.support.nets import inputs, layer, write
 from tests.support.reference import MODELS
 from tests.support.ssd_nets import write_random_weights
@@ -10,7 +11,7 @@ from torchcaffe.data.databases import new_database
 from torchcaffe.data.datum import pixel_datum
 from torchcaffe.graph.state import State
 
-SOLVER = """net: "{}" base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005
+SOLVER = """net: "{}" base_lr: {} lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005
 solver_mode: CPU"""
 
 
@@ -79,7 +80,7 @@ def training(title, folder, prototxt, shape, lmdb=False):
         formats.write_definition(job["prototxt"], net)
     job |= {"batch": folder / "batch.npz", "solver": folder / "solver.prototxt"}
     np.savez(job["batch"], data=pixels / np.float32(256), label=labels.astype(np.float32))
-    job["solver"].write_text(SOLVER.format(job["prototxt"]))
+    job["solver"].write_text(SOLVER.format(job["prototxt"], LEARNING_RATE))
     job["output"] = net.layer[-1].top[0]
     return job
 

@@ -7,6 +7,10 @@ from torch import nn
 import torchcaffe
 from torchcaffe.layers.plain.losses import SoftmaxLoss
 
+# Runners must agree after one update. At ten times this rate, rounding alone moves ResNet-50's
+# next loss by 2e-4, in Caffe too.
+LEARNING_RATE = 1e-5
+
 
 def in_torch_nn(model):
     """Its stock form, with ReLU in place and torch's own loss, which the benchmarks' nets allow."""
@@ -21,7 +25,7 @@ def in_torch_nn(model):
 
 def training_step(model, data, label):
     """A function that does one step of SGD, and returns the outputs by name."""
-    settings = {"lr": 1e-4, "momentum": 0.9, "weight_decay": 5e-4}
+    settings = {"lr": LEARNING_RATE, "momentum": 0.9, "weight_decay": 5e-4}
     optimizer = torch.optim.SGD(model.parameters(), foreach=not data.is_cpu, **settings)
     weights = model.loss_weights
 
