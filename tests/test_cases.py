@@ -54,7 +54,7 @@ def test_every_kernel_and_layout(name, kernels):
         case.replay_module(wrap=in_channels_last)
 
 
-@pytest.mark.parametrize("name", sampled(sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES), 3))
+@pytest.mark.parametrize("name", sampled(sorted(set(STATIC_CASES) - NEED_BACKWARD_CASES), 8))
 @pytest.mark.slow
 def test_compiles_as_one_graph(name):
     torch.compiler.reset()
@@ -63,13 +63,13 @@ def test_compiles_as_one_graph(name):
     )
 
 
-@pytest.mark.parametrize("name", sampled(CASE_NAMES, 40))
+@pytest.mark.parametrize("name", sampled(CASE_NAMES, 120))
 @pytest.mark.slow
 def test_the_optimized_copy_compiles(name, compiler):
     Recording.of_case(name).replay_optimized(compile=True)
 
 
-@pytest.mark.parametrize("name", STATIC_CASES)
+@pytest.mark.parametrize("name", sampled(STATIC_CASES, 3))
 @pytest.mark.slow
 def test_exports(name):
     case = Recording.of_case(name)

@@ -1,6 +1,8 @@
 import importlib
 import inspect
+import multiprocessing
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -64,13 +66,22 @@ def test_a_link_to_a_missing_heading_is_found(tmp_path):
     ids=lambda page: page.name,
 )
 @pytest.mark.slow
-def test_snippets_run(page, tmp_path):
+def test_snippets_run(page, tmp_path, monkeypatch):
     """A page's snippets run in order, beside the example model."""
     shutil.copytree(ROOT / "examples/fashion_mnist", tmp_path, dirs_exist_ok=True)
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    command = [sys.executable, "-c", "\n".join(snippets)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    # Each page has a process of its own, but torch is imported only once.
+    has_forks = "forkserver" in multiprocessing.get_all_start_methods()
+    processes = multiprocessing.get_context("forkserver" if has_forks else "spawn")
+    processes.set_forkserver_preload(["torch", "torch._dynamo", "torch.export"])
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(snippets), encoding="utf-8")
+    process = processes.Process(target=runpy.run_path, args=(str(script), None, "__main__"))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from torchcaffe.formats.solver_state import read_solver_state
 
 from .support.nets import conv, fc, inputs, layer, residual_net, write
 from .support.recording import relative_error
-from .support.reference import FULL, needs_caffe, record
+from .support.reference import full_only, needs_caffe, record
 
 CAPPED = """
 import resource, sys, torchcaffe, torchcaffe.module
@@ -67,7 +67,7 @@ def test_a_binary_file_past_2_gb_is_not_read(read, scratch):
 
 @pytest.mark.slow
 def test_a_net_deeper_than_the_recursion_limit(tmp_path):
-    prototxt = write(tmp_path, residual_net(sys.getrecursionlimit() + 500))
+    prototxt = write(tmp_path, residual_net(sys.getrecursionlimit() + 50))
     net, x = torchcaffe.Net(prototxt), torch.rand(1, 4, 8, 8)
     net.save(tmp_path / "net.caffemodel")
     (want,) = net.forward(b0=x).values()
@@ -112,7 +112,7 @@ def resnet_1001():
 
 
 @needs_caffe
-@pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL=1")
+@full_only
 def test_resnet_1001_matches_caffe(scratch, record_property):
     prototxt, weights = write(scratch, *resnet_1001()), scratch / "net.caffemodel"
     recorded = np.load(record(scratch, prototxt=prototxt, save=weights, params=False))

@@ -28,7 +28,15 @@ from .support.reference import (
 pytestmark = [needs_shared, pytest.mark.slow]
 
 SLOWEST = ["fcn8s/deploy", "goturn/tracker", "lrcn/deploy_lstm", "resnet/ResNet-152-deploy"]
-SLOWEST += ["vgg16/vgg-16", "waifu2x/cunet", "alexnet/deploy", "caffenet/deploy"]
+SLOWEST += [
+    "vgg16/vgg-16",
+    "waifu2x/cunet",
+    "alexnet/deploy",
+    "caffenet/deploy",
+    "waifu2x/upconv_7",
+]
+SLOWEST += ["caffenet/bvlc_caffenet_full_conv", "bvlc-v0/imagenet_padding_layers"]
+SLOWEST += ["bvlc-v1/caffenet_deploy", "fcn8s/train"]
 AS_IN_BVLC = {"strict": True, "fork_options": "bvlc_crop"}  # HED's Crop is ambiguous
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]
@@ -70,6 +78,7 @@ def test_every_blob_matches_caffe(row, scratch, record_property):
 @pytest.mark.parametrize("phase", ["train", "test"])
 @pytest.mark.parametrize("row", FED_BY_DATA, ids=name_of)
 def test_training_definitions_load_and_run(row, phase):
+    skip_unless_full(row["name"], *SLOWEST)
     prototxt, weights = model_files(row)
     stages = ["test-on-test"] if "autoencoder" in row["name"] else []
     options = {"input_shapes": listed_shapes(row), "phase": phase, "stages": stages}

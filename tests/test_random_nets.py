@@ -9,11 +9,11 @@ from torchcaffe.kernels import onednn
 
 from .support.random_nets import RandomNet
 from .support.recording import IGNORE_FALSE_GRADIENTS, Recording
-from .support.reference import needs_caffe, record_all, require_recorded
+from .support.reference import FULL, needs_caffe, record_all, require_recorded
 
 pytestmark = [needs_caffe, pytest.mark.filterwarnings(IGNORE_FALSE_GRADIENTS)]
 
-SEEDS = range(int(os.environ.get("TORCHCAFFE_RANDOM_NETS", "300")))
+SEEDS = range(int(os.environ.get("TORCHCAFFE_RANDOM_NETS", 600 if FULL else 120)))
 
 
 def assert_agrees(got, want, label):

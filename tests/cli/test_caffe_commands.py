@@ -34,6 +34,8 @@ from torchcaffe.data import DatumDataset
 from torchcaffe.formats import read_blob, schema
 from torchcaffe.solvers import buckets
 
+from ..support.reference import full_only
+
 TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
 
@@ -347,6 +349,7 @@ def stopped_through_rank_1(args, device):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.cuda])])
 @pytest.mark.slow
+@full_only
 def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path, monkeypatch):
     (tmp_path / "temp é").mkdir()  # where the ranks meet
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp é"))

@@ -92,9 +92,8 @@ def runners():
 @needs_shared
 @pytest.mark.parametrize("row", MODELS, ids=lambda row: row["name"])
 def test_public_models_match_caffe(row, scratch, record_property):
-    skip_unless_full(
-        row["name"], "fcn8s/deploy", "mobilenet/mobilenet_v2_deploy", "caffenet/deploy"
-    )
+    large = "fcn8s/deploy", "caffenet/deploy", "resnet/ResNet-50-deploy"
+    skip_unless_full(row["name"], *large, "mobilenet/mobilenet_v2_deploy")
     given = draw_inputs(row)
     recorded, weights = record_model(row, given, scratch)
     shapes = {name: values.shape for name, values in given.items()}

@@ -18,7 +18,14 @@ from torchcaffe.converters.onnx import nms as onnx_nms
 
 from ..support import ssd_loops
 from ..support.nets import conv, define, inputs, layer, write
-from ..support.reference import FULL, listed_shapes, model_files, model_rows, needs_shared
+from ..support.reference import (
+    FULL,
+    full_only,
+    listed_shapes,
+    model_files,
+    model_rows,
+    needs_shared,
+)
 from ..support.ssd_nets import detection_net, random_detection, small_ssd, write_random_weights
 from .test_exports import run_onnx
 
@@ -76,7 +83,7 @@ def test_the_command_exports_a_whole_detector(flags, run, tmp_path):
         np.testing.assert_allclose(got, want, atol=1e-5)
 
 
-@pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL")
+@full_only
 @pytest.mark.slow
 def test_the_check_sees_a_wrong_nms(monkeypatch, tmp_path):
     survivors = onnx_nms._survivors
@@ -133,7 +140,7 @@ def test_onnx_keeps_a_tiny_eps(tmp_path):
 
 
 @needs_shared
-@pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL")
+@full_only
 @pytest.mark.parametrize("row", DETECTORS, ids=lambda row: row["name"])
 @pytest.mark.slow
 def test_public_detectors_export(row, scratch, record_property):

@@ -249,7 +249,7 @@ def test_every_small_pooling(tmp_path, size):
     "name", ["resnet18", "mobilenet_v2", "mobilenet_v3_small", "squeezenet", "densenet121", "UNet"]
 )
 def test_architectures(tmp_path, name, record_property):
-    skip_unless_full(name, "densenet121", "mobilenet_v2")
+    skip_unless_full(name, "densenet121", "mobilenet_v2", "mobilenet_v3_small")
     x = torch.randn(1, 3, *((90, 75) if name == "UNet" else (224, 224)))
     model = torch_models.as_if_trained(getattr(torch_models, name)(), x)
     blobs, error = assert_caffe_agrees(model, x, tmp_path, other_batch=False)

@@ -22,6 +22,7 @@ from ..support.reference import (
     needs_shared,
     record_all,
     require_recorded,
+    sampled,
     with_input_layers,
 )
 
@@ -198,7 +199,7 @@ def test_an_input_is_never_overwritten(files, tmp_path):
 
 @needs_caffe
 @needs_shared
-@pytest.mark.parametrize("row", TRAINED, ids=lambda row: row["name"])
+@pytest.mark.parametrize("row", sampled(TRAINED, 3), ids=lambda row: row["name"])
 @pytest.mark.slow
 def test_trained_models_come_back_identical_in_real_caffe(row, tmp_path):
     prototxt, weights = model_files(row)

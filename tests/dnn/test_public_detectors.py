@@ -17,6 +17,7 @@ from ..support.reference import (
     FULL,
     MODELS,
     ROOT,
+    full_only,
     listed_shapes,
     model_files,
     model_rows,
@@ -129,6 +130,7 @@ def test_faceboxes_has_its_published_number_of_priors():
 
 @needs_opencv4
 @pytest.mark.skipif(hasattr(cv2.dnn, "readNetFromDarknet"), reason="needs OpenCV 5")
+@full_only
 def test_the_example_draws_on_opencv_5_what_it_drew_on_opencv_4(tmp_path):
     example = ROOT / "examples/detect_faces.py"
     lines = example.read_text(encoding="utf-8").splitlines(keepends=True)

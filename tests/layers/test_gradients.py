@@ -8,6 +8,7 @@ from torchcaffe import CaffeWarning, UsageError
 
 from ..support.nets import define, inputs, layer
 from ..support.recording import CASE_NAMES, FALSE_IN_PLACE, Recording, as_dict
+from ..support.reference import FULL
 
 NOT_THE_DERIVATIVE = {
     "inplace/bnll": "reads its own result",
@@ -54,8 +55,14 @@ def as_function(model, values, varied):
 def check(model, values, varied, fast=False):
     """Check first and second derivatives, and forward mode; if `fast`, in one direction."""
     run, start = as_function(model, values, varied)
-    assert any(result.requires_grad for result in run(*start))
-    assert torch.autograd.gradcheck(run, start, nondet_tol=1e-12, fast_mode=fast)
+    kept = [index for index, result in enumerate(run(*start)) if result.requires_grad]
+    assert kept
+
+    def checked(*tensors):  # torch's fast mode loses its place after a result without a gradient
+        results = run(*tensors)
+        return tuple(results[index] for index in kept) if fast else results
+
+    assert torch.autograd.gradcheck(checked, start, nondet_tol=1e-12, fast_mode=fast)
     assert torch.autograd.gradcheck(
         run, start, check_backward_ad=False, check_forward_ad=True, fast_mode=True
     )
@@ -91,7 +98,7 @@ def smooth_case(name, device="cpu"):
 @pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))
 @pytest.mark.slow
 def test_cases(name, device):
-    check(*smooth_case(name, device))
+    check(*smooth_case(name, device), fast=not FULL)
 
 
 @pytest.mark.parametrize("name", sorted(FALSE_IN_PLACE))

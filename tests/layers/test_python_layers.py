@@ -13,6 +13,7 @@ from torchcaffe import converters, dnn
 
 from ..support.nets import fc, inputs, layer, write
 from ..support.pycaffe_training import KEEPERS
+from ..support.reference import full_only
 
 CODE = """
 import caffe
@@ -121,6 +122,7 @@ def test_backward_after_a_later_forward_is_refused(prototxt):
 
 
 @pytest.mark.slow
+@full_only
 def test_they_compile_but_do_not_export(prototxt):
     model = torchcaffe.load(prototxt, allow_python=True)
     with torch.no_grad():

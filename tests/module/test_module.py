@@ -12,6 +12,7 @@ from torchcaffe.module.keys import RESERVED
 
 from ..support.nets import conv, define, fc, inputs, layer
 from ..support.recording import exported_module
+from ..support.reference import full_only
 
 CNN = define(
     inputs(data=(2, 3, 8, 8)),
@@ -240,6 +241,7 @@ def test_to(model, device):
 
 
 @pytest.mark.slow
+@full_only
 def test_compiles_with_inductor(model, device):
     model, x = model.to(device), torch.randn(2, 3, 8, 8, device=device)
     results = []
@@ -258,6 +260,7 @@ def test_traces(model):
 
 
 @pytest.mark.slow
+@full_only
 def test_many_models_compile_in_one_process():
     for size in range(1, 11):  # past the limit on recompiling one function
         model = load(define(inputs(x=(1, 2)), fc(outputs=size), layer("TanH", "y", f"t{size}")))

@@ -104,6 +104,9 @@ def model_files(row):
 FULL = bool(os.environ.get("TORCHCAFFE_FULL"))
 
 
+full_only = pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL=1")
+
+
 def skip_unless_full(name, *slow):
     if name in slow and not FULL:
         pytest.skip("slow; set TORCHCAFFE_FULL=1")

@@ -53,7 +53,7 @@ def statistics(image, rows):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", names("random"))
 def test_draws_are_distributed_as_the_forks(name):
-    skip_unless_full(name, "random/ssd300", "random/expand")
+    skip_unless_full(name, "random/ssd300", "random/expand", "random/samplers")
     (case, net), samples = opened(name), []
     for _ in range(case["batches"]):
         images, rows = tops(net)

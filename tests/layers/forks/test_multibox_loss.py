@@ -15,7 +15,7 @@ from torchcaffe.layers.forks.detection.ssd import matching, multibox_loss
 from ...support import ssd_training_loops as loops
 from ...support.nets import FORCE, define, inputs, layer
 from ...support.recording import Recording
-from ...support.reference import FULL
+from ...support.reference import FULL, full_only
 from ...support.ssd_nets import fields, small_ssd, some_of
 from .test_ssd_layers import assert_near
 
@@ -268,7 +268,7 @@ def test_a_module_takes_images_and_any_number_of_boxes(device):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.skipif(not FULL, reason="it takes long; set TORCHCAFFE_FULL=1")
+@full_only
 @pytest.mark.slow
 def test_compiles(seed):
     torch.compiler.reset()

@@ -13,7 +13,7 @@ from ...support import fork_loops as loops
 from ...support.nets import FORCE, conv, define, inputs, layer, write
 from ...support.opencv_judge import run_in_opencv4
 from ...support.recording import as_dict, assert_close
-from ...support.reference import FULL, needs_opencv4
+from ...support.reference import FULL, full_only, needs_opencv4
 
 seeds = pytest.mark.parametrize("seed", range(60 if FULL else 6))
 
@@ -90,7 +90,7 @@ def test_a_region_of_no_image_is_refused():
         run_both(one_layer("ROIPooling", ROI_POOLING, **given), given)
 
 
-@pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL=1")
+@full_only
 def test_roi_pooling_exports_with_a_free_size(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     given = {"x": np.zeros((1, 2, 5, 6)), "rois": np.zeros((1, 5))}
@@ -226,6 +226,7 @@ def test_exports_refuse_layers_that_choose_boxes(tmp_path):
 
 
 @pytest.mark.slow
+@full_only
 def test_a_compiled_net_runs_its_proposals_outside_the_graph():
     torch.compiler.reset()
     model = torchcaffe.load(second_stage())

@@ -13,7 +13,7 @@ from ...support import ssd_loops
 from ...support.nets import FORCE, define, inputs, layer
 from ...support.opencv_judge import ask_opencv4
 from ...support.opencv_scripts import forward
-from ...support.reference import FULL, needs_opencv4
+from ...support.reference import FULL, full_only, needs_opencv4
 from ...support.ssd_nets import (
     detection_net,
     fields,
@@ -252,8 +252,9 @@ def test_a_detector_runs_on_meta():
     assert model.n.weight.grad.shape == (6,)
 
 
-@pytest.mark.parametrize("outputs", [["n_loc_hwc", "n_priors"], ["loc", "found"]][: 1 + FULL])
+@pytest.mark.parametrize("outputs", [["n_loc_hwc", "n_priors"], ["loc", "found"]])
 @pytest.mark.slow
+@full_only
 def test_a_detector_pickles_and_compiles(outputs):
     model, x = torchcaffe.load(define(small_ssd()), outputs=outputs), torch.randn(2, 3, 24, 32)
     copy = pickle.loads(pickle.dumps(model))

@@ -8,7 +8,7 @@ import torchcaffe
 
 from ...support import ssd_loops
 from ...support.nets import define, inputs, layer
-from ...support.reference import FULL
+from ...support.reference import FULL, full_only
 from ...support.ssd_nets import detection_net, random_detection, random_relative
 from .test_ssd_layers import assert_near, prior_net
 
@@ -140,6 +140,7 @@ def test_permute():
 
 
 @pytest.mark.slow
+@full_only
 def test_suppression_exports_as_a_loop():
     given, settings = random_detection(4, ties=True)
     _, form = form_of(detection_net(given, settings))

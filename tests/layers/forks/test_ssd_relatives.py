@@ -11,7 +11,7 @@ from ...support import ssd_loops, ssd_training_loops
 from ...support.nets import conv, define, inputs, layer
 from ...support.opencv_judge import ask_opencv4
 from ...support.opencv_scripts import forward
-from ...support.reference import FULL, needs_opencv4
+from ...support.reference import FULL, full_only, needs_opencv4
 from ...support.ssd_nets import detection_net, fields, in_ssd_order, random_relative
 from .test_multibox_loss import random_loss
 from .test_ssd_layers import assert_near, prior_net, tops
@@ -155,7 +155,7 @@ def test_refinedets_first_loss_takes_any_object_for_class_1():
 
 
 @pytest.mark.filterwarnings("ignore:.*no other batch size")
-@pytest.mark.skipif(not FULL, reason="it takes long; set TORCHCAFFE_FULL=1")
+@full_only
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.slow
 def test_onnx_gives_the_loops_rows_or_refuses(seed, tmp_path):
