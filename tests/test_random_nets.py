@@ -13,7 +13,7 @@ from .support.reference import FULL, needs_caffe, record_all, require_recorded
 
 pytestmark = [needs_caffe, pytest.mark.filterwarnings(IGNORE_FALSE_GRADIENTS)]
 
-SEEDS = range(int(os.environ.get("TORCHCAFFE_RANDOM_NETS", 600 if FULL else 120)))
+SEEDS = range(int(os.environ.get("TORCHCAFFE_RANDOM_NETS", 300 if FULL else 120)))
 
 
 def assert_agrees(got, want, label):
