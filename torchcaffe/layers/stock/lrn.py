@@ -18,7 +18,7 @@ from ..forms import Form
 from ..plain.norms import WithinChannelNorm
 from ..registry import stock_layer
 
-_LARGE_ITEM = 2**17
+_LARGE_ITEM = 2**17  # values. From here on, a whole batch's temporaries outgrow the cache
 
 
 @stock_layer("LRN")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...core.precision import exact
 from ...errors import UsageError, warn
 from ...kernels.compiling import CompilerMissing, Untraceable, compile_once
 from ...kernels.onednn import Kernel
@@ -54,11 +55,18 @@ class Compiled(Composite):
         # given twice, it would take for one ever after.
         key = tuple((x.shape, x.stride(), x.dtype) for x in bottoms)
         arguments = self.runner, [x.detach() for x in bottoms], self._narrow
-        if key in self.graphs:
+        if key not in self.graphs:
+            tops = self.forward(ctx, *bottoms)  # first, so that a layer's own error is not buried
+            if self._is_untraceable or len(self.graphs) >= MOST_SIZES:
+                return tops
+            with exact(bottoms[0].device):
+                self._compile(key, arguments)
+            if self._is_untraceable:
+                return tops
+        with exact(bottoms[0].device):  # a compiled convolution obeys cuDNN's global TF32 flag
             return self.graphs[key](*arguments)
-        if self._is_untraceable or len(self.graphs) >= MOST_SIZES:
-            return self.forward(ctx, *bottoms)
-        tops = self.forward(ctx, *bottoms)  # so that a layer's own error is not buried
+
+    def _compile(self, key: object, arguments: tuple[object, ...]) -> None:
         label = self.units[0].site.label
         try:
             self.graphs[key] = compile_once(_traced, arguments)
@@ -69,20 +77,12 @@ class Compiled(Composite):
             ) from error
         except Untraceable as error:
             self._is_untraceable = True
-            warn(
-                f"{label} runs uncompiled, as it cannot be traced ({error}); set is_opaque on its "
-                "class to say so"
-            )
-            return tops
-        return self.graphs[key](*arguments)
+            hint = "; set is_opaque on its class to say so" * is_users(self.program.steps[0])
+            warn(f"{label} runs uncompiled, as it cannot be traced ({error}){hint}")
 
 
 def _traced(runner: Runner, bottoms: list[Tensor], narrow: torch.dtype | None) -> list[Tensor]:
-    tops = runner.run({}, bottoms, Conditions(tracing=True, tuned=False, narrow=narrow))
-    if not any(x.dim() == 4 and x.stride(1) == 1 for x in bottoms):
-        return tops
-    # The compiler may lose the layout, in which the next step is several times quicker.
-    return [y.contiguous(memory_format=torch.channels_last) if y.dim() == 4 else y for y in tops]
+    return runner.run({}, bottoms, Conditions(tracing=True, tuned=False, narrow=narrow))
 
 
 def compile_between_products(program: Program, narrow: torch.dtype | None) -> Program:
