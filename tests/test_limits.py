@@ -67,7 +67,7 @@ def test_a_binary_file_past_2_gb_is_not_read(read, scratch):
 
 @pytest.mark.slow
 def test_a_net_deeper_than_the_recursion_limit(tmp_path):
-    prototxt = write(tmp_path, residual_net(sys.getrecursionlimit() + 50))
+    prototxt = write(tmp_path, residual_net(sys.getrecursionlimit() + 500))
     net, x = torchcaffe.Net(prototxt), torch.rand(1, 4, 8, 8)
     net.save(tmp_path / "net.caffemodel")
     (want,) = net.forward(b0=x).values()

@@ -27,16 +27,21 @@ from .support.reference import (
 
 pytestmark = [needs_shared, pytest.mark.slow]
 
-SLOWEST = ["fcn8s/deploy", "goturn/tracker", "lrcn/deploy_lstm", "resnet/ResNet-152-deploy"]
-SLOWEST += [
+SLOWEST = [
+    "alexnet/deploy",
+    "bvlc-v0/imagenet_padding_layers",
+    "bvlc-v1/caffenet_deploy",
+    "caffenet/bvlc_caffenet_full_conv",
+    "caffenet/deploy",
+    "fcn8s/deploy",
+    "fcn8s/train",
+    "goturn/tracker",
+    "lrcn/deploy_lstm",
+    "resnet/ResNet-152-deploy",
     "vgg16/vgg-16",
     "waifu2x/cunet",
-    "alexnet/deploy",
-    "caffenet/deploy",
     "waifu2x/upconv_7",
 ]
-SLOWEST += ["caffenet/bvlc_caffenet_full_conv", "bvlc-v0/imagenet_padding_layers"]
-SLOWEST += ["bvlc-v1/caffenet_deploy", "fcn8s/train"]
 AS_IN_BVLC = {"strict": True, "fork_options": "bvlc_crop"}  # HED's Crop is ambiguous
 
 ROWS = [row for row in model_rows() if row["reference"] == "caffe"]

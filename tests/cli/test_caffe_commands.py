@@ -34,7 +34,7 @@ from torchcaffe.data import DatumDataset
 from torchcaffe.formats import read_blob, schema
 from torchcaffe.solvers import buckets
 
-from ..support.reference import full_only
+from ..support.reference import skip_unless_full
 
 TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
@@ -349,8 +349,8 @@ def stopped_through_rank_1(args, device):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.cuda])])
 @pytest.mark.slow
-@full_only
 def test_the_launcher_runs_a_rank_on_each_device_and_all_stop_together(kind, tmp_path, monkeypatch):
+    skip_unless_full(kind, "cpu")
     (tmp_path / "temp é").mkdir()  # where the ranks meet
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temp é"))
     expected, file = doubled_batch(tmp_path), tmp_path / "net_solver.prototxt"

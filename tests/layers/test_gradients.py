@@ -98,7 +98,7 @@ def smooth_case(name, device="cpu"):
 @pytest.mark.parametrize("name", sorted(set(CASE_NAMES) - set(NOT_THE_DERIVATIVE) - NO_GRADIENT))
 @pytest.mark.slow
 def test_cases(name, device):
-    check(*smooth_case(name, device), fast=not FULL)
+    check(*smooth_case(name, device), fast=device == "cpu" and not FULL)
 
 
 @pytest.mark.parametrize("name", sorted(FALSE_IN_PLACE))

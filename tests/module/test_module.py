@@ -12,7 +12,7 @@ from torchcaffe.module.keys import RESERVED
 
 from ..support.nets import conv, define, fc, inputs, layer
 from ..support.recording import exported_module
-from ..support.reference import full_only
+from ..support.reference import full_only, skip_unless_full
 
 CNN = define(
     inputs(data=(2, 3, 8, 8)),
@@ -241,8 +241,8 @@ def test_to(model, device):
 
 
 @pytest.mark.slow
-@full_only
 def test_compiles_with_inductor(model, device):
+    skip_unless_full(device, "cpu")
     model, x = model.to(device), torch.randn(2, 3, 8, 8, device=device)
     results = []
     for runner in (model, torch.compile(model, fullgraph=True)):

@@ -13,9 +13,9 @@ from ...support.nets import define, layer
 from ...support.opencv_judge import run_in_opencv4
 from ...support.recording import as_dict, relative_error
 from ...support.reference import (
-    FULL,
     MODELS,
     draw_inputs,
+    full_only,
     has_declared_inputs,
     model_files,
     model_rows,
@@ -24,7 +24,6 @@ from ...support.reference import (
 )
 
 pytestmark = needs_shared
-slow = pytest.mark.skipif(not FULL, reason="slow; set TORCHCAFFE_FULL=1")
 
 ROWS = {
     row["name"]: row
@@ -69,7 +68,7 @@ def test_runs_without_values(name):
     assert {blob: result.shape for blob, result in net.forward().items()} == declared
 
 
-@slow
+@full_only
 @pytest.mark.parametrize("name", ROWS)
 def test_runs_alike_in_both_drivers(name, scratch):
     files, given = files_of(name, scratch), inputs_of(name)
@@ -85,7 +84,7 @@ def test_runs_alike_in_both_drivers(name, scratch):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[] if row["kind"] == "trained" else [slow])
+        pytest.param(name, marks=[] if row["kind"] == "trained" else [full_only])
         for name, row in ROWS.items()
         if row["reference"] == "opencv4"
     ],
